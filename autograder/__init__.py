@@ -1,0 +1,1 @@
+"""Builds, releases and grades the course. Holds answers: not for learners."""

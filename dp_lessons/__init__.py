@@ -1,0 +1,47 @@
+"""Why PyTorch models break on several GPUs: simulated devices, a debugger and exercises.
+
+Importing this package patches nothing and does not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dp_lessons.diagnosis import diagnose
+    from dp_lessons.exercises import expect_error
+    from dp_lessons.gpus import launch, simulated_gpus, use_gpus
+    from dp_lessons.lessons import exercise
+    from dp_lessons.tracing import trace
+    from dp_lessons.workspace import status
+
+__all__ = [
+    "diagnose",
+    "exercise",
+    "expect_error",
+    "launch",
+    "simulated_gpus",
+    "status",
+    "trace",
+    "use_gpus",
+]
+
+_HOMES = {
+    "diagnose": "diagnosis",
+    "exercise": "lessons",
+    "expect_error": "exercises",
+    "launch": "gpus",
+    "simulated_gpus": "gpus",
+    "status": "workspace",
+    "trace": "tracing",
+    "use_gpus": "gpus",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'dp_lessons' has no attribute {name!r}")
+    return getattr(import_module(f"dp_lessons.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from dp_lessons.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,32 @@
+"""The `dp-lessons` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+COMMANDS = {
+    "start": "copy the course to a folder and open it in JupyterLab",
+    "status": "show your progress through the lessons",
+    "check": "run your saved notebooks afresh and say what the visible checks give",
+    "reset": "get a fresh copy of one notebook, keeping the old one",
+    "run": "run an unchanged script on several GPUs, simulated if need be",
+    "diagnose": "find out why a module misbehaves under DataParallel",
+    "doctor": "print versions and devices, and test the simulator",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="dp-lessons", description="Learn why PyTorch models break on several GPUs."
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if argv[:1] == [name]:  # load only the command that was asked for
+            module = import_module(f"dp_lessons.commands.{name}")
+            module.add_arguments(command)
+            command.set_defaults(handler=module.run)
+    args = parser.parse_args(argv or ["--help"])
+    return int(args.handler(args))
