@@ -1,0 +1,146 @@
+"""Where gradients pass between C++ and Python code.
+
+Autograd makes some gradients from nothing, such as zeros for an unused output. They get their
+device here, on the way out. On the way in, gradients are checked as the engine checks them.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DisableTorchFunction
+from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
+
+from dp_lessons.gpus.errors import hide_own_frames
+from dp_lessons.gpus.moves import move
+from dp_lessons.gpus.patches import Patches
+from dp_lessons.gpus.state import CPU, device_name
+from dp_lessons.gpus.tags import gpu_of, place, tag_of
+
+Devices = Sequence[int | None]
+
+
+def _devices(values: Any) -> Devices:
+    values = values if isinstance(values, (tuple, list)) else (values,)
+    return [gpu_of(value) if isinstance(value, Tensor) else None for value in values]
+
+
+def _deliver(gradient: Any, index: int | None) -> Any:
+    """A gradient that C++ hands to Python, on the device of the tensor that it is for."""
+    if index is None or not isinstance(gradient, Tensor):
+        return gradient
+    found = tag_of(gradient)
+    if found == index or (found is None and index == CPU):
+        return gradient
+    return place(gradient, index) if found is None else move(gradient, index)
+
+
+def _accept(gradients: Sequence[Any], devices: Devices, source: str = "") -> tuple[Any, ...]:
+    """Gradients that Python hands to C++. The engine moves scalars and refuses the rest."""
+    accepted = list(gradients)
+    for position, (gradient, index) in enumerate(zip(gradients, devices, strict=False)):
+        if index is None or not isinstance(gradient, Tensor) or gpu_of(gradient) == index:
+            continue
+        if gradient.dim() > 0:
+            raise RuntimeError(
+                f"{source}invalid gradient at index {position} - expected device "
+                f"{device_name(index)} but got {device_name(gpu_of(gradient))}"
+            )
+        accepted[position] = move(gradient, index)
+    return tuple(accepted)
+
+
+def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    """`Function.apply`: note on the graph node where its inputs and outputs are."""
+    try:
+        result = super(_SingleLevelFunction, cls).apply(*args, **kwargs)  # type: ignore[misc]
+    except BaseException as error:
+        hide_own_frames(error)
+        raise
+    with DisableTorchFunction():
+        for output in result if isinstance(result, tuple) else (result,):
+            if isinstance(output, Tensor) and type(node := output.grad_fn) is cls._backward_cls:
+                node._simulated_gpus = _devices(args), _devices(result)  # type: ignore[union-attr]
+                break
+    return result
+
+
+def _backward(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def apply(node: Any, *gradients: Any) -> Any:
+        try:
+            if not hasattr(node, "_simulated_gpus"):
+                return original(node, *gradients)
+            inputs, outputs = node._simulated_gpus
+            with DisableTorchFunction():
+                gradients = tuple(map(_deliver, gradients, outputs))
+            result = original(node, *gradients)
+            with DisableTorchFunction():
+                wanted = [
+                    i if need else None
+                    for i, need in zip(inputs, node.needs_input_grad, strict=False)
+                ]
+                returned = result if isinstance(result, tuple) else (result,)
+                return _accept(returned, wanted, f"Function {type(node).__name__} returned an ")
+        except BaseException as error:
+            hide_own_frames(error)
+            raise
+
+    return apply
+
+
+def _run_backward(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def run(outputs: Any, gradients: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            with DisableTorchFunction():
+                gradients = _accept(gradients, _devices(outputs))
+            result = original(outputs, gradients, *args, **kwargs)
+            if not result:
+                return result
+            with DisableTorchFunction():
+                inputs = args[2] if len(args) > 2 else kwargs["inputs"]
+                return tuple(map(_deliver, result, _devices(inputs)))
+        except BaseException as error:
+            hide_own_frames(error)
+            raise
+
+    return run
+
+
+class _TensorHook:
+    """A hook on a tensor's gradient, which must get and leave it on the tensor's device."""
+
+    def __init__(self, hook: Callable[[Tensor], Any], index: int) -> None:
+        functools.update_wrapper(self, hook)
+        self.hook, self.index = hook, index
+
+    def __call__(self, gradient: Tensor) -> Any:
+        with DisableTorchFunction():
+            gradient = _deliver(gradient, self.index)
+        result = self.hook(gradient)
+        with DisableTorchFunction():
+            if isinstance(result, Tensor) and gpu_of(result) != self.index:
+                name = getattr(self.hook, "__name__", "<unknown>")
+                if gpu_of(result) == CPU:
+                    raise RuntimeError(
+                        f"hook '{name}' has changed the type of value (was CUDA tensor got CPU tensor)"
+                    )
+                raise RuntimeError(f"hook '{name}' has changed the device of value")
+        return result
+
+
+def register_hook(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    tensor, hook = (*args, *kwargs.values())
+    index = gpu_of(tensor)
+    return func(tensor, hook if index == CPU else _TensorHook(hook, index))
+
+
+def install(patches: Patches) -> None:
+    patches.replace(_SingleLevelFunction, apply=classmethod(_apply))
+    patches.replace(BackwardCFunction, apply=_backward(BackwardCFunction.apply))
+    patches.replace(
+        torch.autograd, _engine_run_backward=_run_backward(torch.autograd._engine_run_backward)
+    )

@@ -1,0 +1,40 @@
+"""The simulator's own exception, and tracebacks that leave the simulator out."""
+
+import os
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+
+
+class NotSimulatedError(NotImplementedError):
+    """Something that only real GPUs can do was asked of simulated ones."""
+
+
+def not_simulated(what: str, advice: str = "It needs a real GPU.") -> NotSimulatedError:
+    return NotSimulatedError(f"{what} cannot be simulated, and these GPUs are simulated. {advice}")
+
+
+def refusing(what: str, advice: str = "It needs a real GPU.") -> Callable[..., NoReturn]:
+    """Make a stand-in for a function that cannot be simulated."""
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise not_simulated(what, advice)
+
+    return refuse
+
+
+def hide_own_frames(error: BaseException) -> None:
+    """Drop the simulator's frames from the top of a traceback; follow it with a bare `raise`.
+
+    On real GPUs that work happens in C++ and leaves no frames. DP_LESSONS_DEBUG=1 keeps them.
+    """
+    if os.environ.get("DP_LESSONS_DEBUG"):
+        return
+    entry = error.__traceback__
+    while entry is not None and (
+        entry.tb_frame.f_code.co_filename.startswith(_PACKAGE)
+        or entry.tb_frame.f_code.co_name == "redispatch_function"
+    ):
+        entry = entry.tb_next
+    error.__traceback__ = entry

@@ -1,0 +1,57 @@
+"""The private parts of `nn.Module` and of the dispatcher that tracing and diagnosis need."""
+
+from typing import Any
+
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = [
+    "TorchDispatchMode",
+    "expose_parameters",
+    "hook_tables",
+    "named_operands",
+    "plain_attributes",
+    "registries",
+]
+
+_BOOKKEEPING = frozenset(vars(nn.Module())) | {
+    # Set by replicate.
+    "_is_replica",
+    "_former_parameters",
+    # Recurrent layers rebuild these lists of their weights on each replica.
+    "_flat_weights",
+    "_flat_weights_names",
+    "_flat_weight_refs",
+}
+
+
+def registries(module: nn.Module) -> dict[str, Any]:
+    """The live tables of what is registered directly on `module`, whatever it overrides."""
+    return {"parameter": module._parameters, "buffer": module._buffers, "layer": module._modules}
+
+
+def hook_tables(module: nn.Module) -> dict[str, dict[int, Any]]:
+    """The live tables of `module`'s hooks, by a readable name such as "forward pre hook"."""
+    return {
+        name.strip("_").replace("_", " ").replace("hooks", "hook"): table
+        for name, table in vars(module).items()
+        if name in _BOOKKEEPING and "hooks" in name and isinstance(table, dict)
+    }
+
+
+def plain_attributes(module: nn.Module) -> dict[str, Any]:
+    """What was assigned to `module` without being registered."""
+    return {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
+
+
+def expose_parameters(replica: nn.Module) -> None:
+    """Make a replica's `parameters()` list the weights that it holds as plain tensors."""
+    for name, weight in getattr(replica, "_former_parameters", {}).items():
+        vars(replica).pop(name, None)
+        replica._parameters[name] = weight
+
+
+def named_operands(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of one call of an ATen operator, by their names in its schema."""
+    names = (argument.name for argument in op._schema.arguments)
+    return dict(zip(names, args, strict=False)) | kwargs

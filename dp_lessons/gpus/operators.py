@@ -1,0 +1,146 @@
+"""A call from Python to one of torch's operators. Runs with the function mode off."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _is_any_autocast_enabled, _len_torch_dispatch_stack
+
+from dp_lessons.gpus import autocast, metadata, moves
+from dp_lessons.gpus.moves import Kwargs
+from dp_lessons.gpus.state import CPU, device_name, thread
+from dp_lessons.gpus.tags import MIXED, common_device, gpu_of, place, settle, tensors_in
+
+_COPIES = ("copy_", "__setitem__")
+
+
+class Operator:
+    """Handles the calls to one operator."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.draws = metadata.is_random(name)
+
+    def __call__(self, func: Any, args: Any, kwargs: Kwargs) -> Any:
+        operands = tensors_in((*args, *kwargs.values()) if kwargs else args)
+        if kwargs and (kwargs.get("device") is not None or kwargs.get("pin_memory")):
+            return moves.create(
+                func, args, kwargs, self.draws, gpu_of(operands[0]) if operands else CPU
+            )
+        if _is_any_autocast_enabled() and any(gpu_of(tensor) != CPU for tensor in operands):
+            with autocast.cpu_autocast_off():
+                args, kwargs = autocast.cast_arguments(self.name, args, kwargs)
+                return self.run(func, args, kwargs, tensors_in((*args, *kwargs.values())))
+        return self.run(func, args, kwargs, operands)
+
+    def run(self, func: Any, args: Any, kwargs: Kwargs, operands: list[Tensor]) -> Any:
+        index = common_device(operands)
+        if index != MIXED:
+            return moves.run_on(index, func, args, kwargs, self.draws)
+        devices = {gpu_of(tensor) for tensor in operands}
+        if len(devices) > 1:
+            return self.run_mixed(func, args, kwargs, operands)
+        result = func(*args, **kwargs)  # a subclass, which may need the dispatcher
+        if CPU not in devices:
+            settle(result, *devices)
+        return result
+
+    def run_mixed(self, func: Any, args: Any, kwargs: Kwargs, operands: list[Tensor]) -> Any:
+        """Let the dispatch mode judge each kernel that the call reaches."""
+        if torch.is_grad_enabled():
+            args = self._route_gradients(args, operands)
+        settle(operands, CPU)  # these are no temporaries
+        previous = thread.strict
+        try:
+            thread.strict = True
+            result = func(*args, **kwargs)
+        finally:
+            thread.strict = previous
+        if not _len_torch_dispatch_stack():  # torch turns it off at times, as when printing
+            settle(result, max(map(gpu_of, operands)))
+        return result
+
+    def _route_gradients(self, args: Any, operands: list[Tensor]) -> tuple[Any, ...]:
+        """Where CUDA takes an input from another device, its gradient must go back there."""
+        copies = self.name in _COPIES
+        in_place = copies or (self.name.endswith("_") and not self.name.endswith("__"))
+        home = gpu_of(operands[0]) if in_place else max(map(gpu_of, operands))
+        return tuple(
+            moves.copy_to(value, gpu_of(value))
+            if isinstance(value, Tensor)
+            and value.requires_grad
+            and gpu_of(value) != home
+            and (copies or value.dim() == 0)
+            else value
+            for value in args
+        )
+
+
+class Recurrent(Operator):
+    """`lstm`, `gru` and the plain RNNs, which compare devices before they start."""
+
+    def run_mixed(self, func: Any, args: Any, kwargs: Kwargs, operands: list[Tensor]) -> Any:
+        packed = isinstance(args[3], (list, tuple))
+        data, hidden, parameters = args[0], args[1 + packed], args[2 + packed]
+        home = gpu_of(data)
+        for role, group in (("hidden", hidden), ("parameter", parameters)):
+            for index in map(gpu_of, tensors_in([group])):
+                if index != home:
+                    raise RuntimeError(
+                        f"Input and {role} tensors are not at the same device, found input "
+                        f"tensor at {device_name(home)} and {role} tensor at {device_name(index)}"
+                    )
+        return moves.run_on(home, func, args, kwargs, self.draws)
+
+    def run(self, func: Any, args: Any, kwargs: Kwargs, operands: list[Tensor]) -> Any:
+        if isinstance(args[3], (list, tuple)) and gpu_of(args[1]) != CPU:
+            raise RuntimeError(
+                f"batch_sizes tensor should be on CPU, but got {device_name(gpu_of(args[1]))}"
+            )
+        return super().run(func, args, kwargs, operands)
+
+
+class PackSequence(Operator):
+    """`_pack_padded_sequence`: lengths come from the CPU, and batch sizes go back there."""
+
+    def run(self, func: Any, args: Any, kwargs: Kwargs, operands: list[Tensor]) -> Any:
+        padded, lengths = operands
+        if gpu_of(lengths) != CPU:
+            kind = lengths.type().removeprefix("torch.").removesuffix("Tensor")
+            raise RuntimeError(
+                "'lengths' argument should be a 1D CPU int64 tensor, but got "
+                f"{lengths.dim()}D {device_name(gpu_of(lengths))} {kind} tensor"
+            )
+        data, batch_sizes = moves.run_on(CPU, func, args, kwargs)
+        return place(data, gpu_of(padded)), batch_sizes
+
+
+class TensorSplit(Operator):
+    def run(self, func: Any, args: Any, kwargs: Kwargs, operands: list[Tensor]) -> Any:
+        given = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+        if len(given) > 1 and gpu_of(given[1]) != CPU:
+            raise RuntimeError(
+                "tensor_split expected tensor_indices_or_sections to be on cpu, "
+                f"but it's on {device_name(gpu_of(given[1]))}"
+            )
+        return super().run(func, args, kwargs, operands)
+
+
+class FetchesOperands(Operator):
+    """An operator that copies its other arguments to the device of its first."""
+
+    def run_mixed(self, func: Any, args: Any, kwargs: Kwargs, operands: list[Tensor]) -> Any:
+        return moves.run_on(gpu_of(operands[0]), func, args, kwargs, self.draws)
+
+
+# Operators whose device rules are in C++ code above the dispatch mode, out of its sight.
+_SPECIAL: dict[str, type[Operator]] = {
+    **dict.fromkeys(("lstm", "gru", "rnn_tanh", "rnn_relu"), Recurrent),
+    **dict.fromkeys(("ctc_loss", "new_tensor"), FetchesOperands),
+    "_pack_padded_sequence": PackSequence,
+    "tensor_split": TensorSplit,
+}
+
+
+def operator_named(name: str) -> Operator:
+    return _SPECIAL.get(name, Operator)(name)

@@ -1,0 +1,114 @@
+"""Choosing between real and simulated GPUs."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+import torch
+
+from dp_lessons.gpus.patches import Patches
+from dp_lessons.gpus.simulation import Simulation
+from dp_lessons.gpus.state import MAX_GPUS, machines
+
+_process_wide: Simulation | None = None
+
+
+def is_simulated() -> bool:
+    """Whether the GPUs that torch now reports are simulated."""
+    return bool(machines)
+
+
+def _check_count(n: int) -> None:
+    if isinstance(n, bool) or not isinstance(n, int):
+        raise TypeError(f"The number of GPUs must be an integer, not {n!r}.")
+    if not 1 <= n <= MAX_GPUS:
+        raise ValueError(f"The number of GPUs must be from 1 to {MAX_GPUS}, not {n}.")
+
+
+def _wants_real(n: int) -> bool:
+    """Whether `n` GPUs should be real ones, given the machine and DP_LESSONS_GPUS."""
+    choice = os.environ.get("DP_LESSONS_GPUS", "").strip().lower() or "auto"
+    if choice not in ("auto", "simulated", "real"):
+        raise ValueError(f"DP_LESSONS_GPUS must be auto, simulated or real, not {choice!r}.")
+    if choice == "simulated" or (choice == "auto" and machines):
+        return False
+    found = real_gpu_count()
+    if choice == "real" and found < n:
+        raise RuntimeError(
+            f"DP_LESSONS_GPUS=real asks for {n} real GPU{'s' * (n > 1)}, but torch finds {found}. "
+            "Unset it to use simulated ones."
+        )
+    return found >= n and not machines
+
+
+_real_count = 0
+
+
+def real_gpu_count() -> int:
+    """The number of real CUDA devices, as last seen outside any simulation."""
+    global _real_count
+    if not machines:
+        _real_count = torch.cuda.device_count()
+    return _real_count
+
+
+def use_gpus(n: int = 2) -> None:
+    """Give the whole process `n` GPUs: real ones if there are that many, else simulated.
+
+    Prints one line that says which. Calling it again is harmless, and may change the number.
+    """
+    _check_count(n)
+    if _wants_real(n):
+        found = real_gpu_count()
+        print(f"Using {found} real GPU{'s' * (found > 1)} ({torch.cuda.get_device_name(0)}).")
+    else:
+        simulate_for_process(n)
+        print(f"Using {n} simulated GPU{'s' * (n > 1)}: real PyTorch, computed on the CPU.")
+
+
+def simulate_for_process(n: int) -> None:
+    """Simulate `n` GPUs from now on, beneath any `simulated_gpus` block that is open."""
+    global _process_wide
+    _check_count(n)
+    real_gpu_count()
+    previous, simulation = _process_wide, Simulation(n)
+    try:
+        simulation.start(outermost=True)
+    except BaseException:
+        simulation.stop()
+        raise
+    _process_wide = simulation
+    if previous is not None:
+        previous.stop()
+
+
+@contextlib.contextmanager
+def simulated_gpus(n: int = 2) -> Iterator[None]:
+    """Simulate `n` GPUs inside the block, whatever the machine has. Blocks may nest.
+
+    Afterwards torch is as it was. Outside any simulation, tensors made here are CPU tensors.
+    """
+    _check_count(n)
+    real_gpu_count()
+    simulation = Simulation(n)
+    try:
+        simulation.start()
+        yield
+    finally:
+        simulation.stop()
+
+
+@contextlib.contextmanager
+def using_gpus(n: int) -> Iterator[None]:
+    """Have exactly `n` GPUs inside the block: real ones if possible, else simulated."""
+    _check_count(n)
+    if not _wants_real(n):
+        with simulated_gpus(n):
+            yield
+        return
+    patches = Patches()
+    try:
+        patches.replace(torch.cuda, device_count=lambda: n)
+        yield
+    finally:
+        patches.undo()

@@ -1,0 +1,54 @@
+"""Starting and ending a simulated machine."""
+
+import threading
+
+from dp_lessons.gpus import autograd, comm, cuda_api, storage, streams, threads
+from dp_lessons.gpus.patches import Patches
+from dp_lessons.gpus.state import Machine, machines, thread
+
+_PARTS = (cuda_api, streams, storage, comm, autograd, threads)
+_patches = Patches()
+_lock = threading.RLock()
+
+
+class Simulation:
+    """One machine, entered by one thread. `stop` undoes however much of `start` was done."""
+
+    def __init__(self, count: int) -> None:
+        self.machine = Machine(count)
+        self._outer = thread.device, thread.streams
+        self._holds = False
+
+    def start(self, outermost: bool = False) -> None:
+        with _lock:
+            machines.insert(0 if outermost else len(machines), self.machine)
+            if not _patches:
+                for part in _PARTS:
+                    part.install(_patches)
+            self._holds, thread.holds = True, thread.holds + 1
+            threads.set_modes(True)
+            if machines[-1] is self.machine:
+                thread.device, thread.streams = 0, {}
+            cuda_api.switch_to(machines[-1])
+
+    def stop(self) -> None:
+        try:
+            self._undo()
+        except KeyboardInterrupt:
+            self.stop()  # every step can be repeated, and torch must not be left half patched
+            raise
+
+    def _undo(self) -> None:
+        with _lock:
+            if self._holds:
+                self._holds, thread.holds = False, thread.holds - 1
+            if not thread.holds:
+                threads.set_modes(False)
+            if machines[-1:] == [self.machine]:
+                thread.device, thread.streams = self._outer
+            if self.machine in machines:
+                machines.remove(self.machine)
+            if machines:
+                cuda_api.switch_to(machines[-1])
+            else:
+                _patches.undo()

@@ -1,0 +1,60 @@
+"""The simulated machine, each thread's view of it, and how a device argument is read."""
+
+import os
+import threading
+from typing import Any
+
+import torch
+
+MAX_GPUS = 8
+CPU = -1
+DEVICES = tuple(torch.device("cuda", index) for index in range(MAX_GPUS))
+
+
+class Machine:
+    """A number of GPUs, with what belongs to them rather than to a thread."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.generators: tuple[torch.Generator, ...] = ()
+        self.pid = os.getpid()
+
+
+class _ThreadState(threading.local):
+    device = 0  # torch.cuda.current_device()
+    holds = 0  # how many open contexts keep this thread in the simulation
+    strict = False  # inside a call that Python code made with tensors on several devices
+
+    def __init__(self) -> None:
+        self.streams: dict[int, Any] = {}
+
+
+machines: list[Machine] = []  # innermost last; empty when nothing is simulated
+thread = _ThreadState()
+
+
+def device_name(index: int) -> str:
+    return "cpu" if index < 0 else f"cuda:{index}"
+
+
+def checked(index: int) -> int:
+    """Return the index if the machine has such a GPU, and raise as CUDA does if not."""
+    if not 0 <= index < machines[-1].count:
+        raise torch.AcceleratorError(
+            "CUDA error: invalid device ordinal\n"
+            "GPU device may be out of range, do you have enough GPUs?"
+        )
+    return index
+
+
+def gpu_named(device: Any) -> int:
+    """The GPU that a `device` argument means, or CPU if it means anything else."""
+    if not isinstance(device, torch.device):
+        if not isinstance(device, str) and hasattr(device, "__index__"):
+            if device < 0:
+                raise RuntimeError("Device index must not be negative")
+            return checked(int(device))
+        device = torch.device(device)
+    if device.type != "cuda":
+        return CPU
+    return checked(thread.device if device.index is None else device.index)
