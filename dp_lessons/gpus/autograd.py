@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DisableTorchFunction
-from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
+from torch.autograd.function import BackwardCFunction, Function
 
 from dp_lessons.gpus.errors import hide_own_frames
 from dp_lessons.gpus.moves import move
@@ -52,38 +52,50 @@ def _accept(gradients: Sequence[Any], devices: Devices, source: str = "") -> tup
     return tuple(accepted)
 
 
-def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-    """`Function.apply`: note on the graph node where its inputs and outputs are."""
-    try:
-        result = super(_SingleLevelFunction, cls).apply(*args, **kwargs)  # type: ignore[misc]
-    except BaseException as error:
-        hide_own_frames(error)
-        raise
-    with DisableTorchFunction():
-        for output in result if isinstance(result, tuple) else (result,):
-            if isinstance(output, Tensor) and type(node := output.grad_fn) is cls._backward_cls:
-                node._simulated_gpus = _devices(args), _devices(result)  # type: ignore[union-attr]
-                break
-    return result
+def _forward(original: Any) -> Any:
+    """Wrap `Function.apply` to note on the graph node where its inputs and outputs are."""
+
+    def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            result = original.__get__(None, cls)(*args, **kwargs)
+        except BaseException as error:
+            hide_own_frames(error)
+            raise
+        with DisableTorchFunction():
+            for output in result if isinstance(result, tuple) else (result,):
+                node: Any = output.grad_fn if isinstance(output, Tensor) else None
+                if type(node) is cls._backward_cls:
+                    node._simulated_gpus = _devices(args), _devices(result)
+                    break
+        return result
+
+    return classmethod(apply)
+
+
+def _noted_devices(node: Any, gradients: tuple[Any, ...]) -> tuple[Devices, Devices]:
+    if hasattr(node, "_simulated_gpus"):
+        inputs, outputs = node._simulated_gpus
+        needed = zip(inputs, node.needs_input_grad, strict=False)
+        return [index if need else None for index, need in needed], outputs
+    # `op = MyFunction.apply` was bound before the simulation began: go by the other gradients.
+    found = _devices(gradients)
+    gpu = next((index for index in found if index not in (None, CPU)), None)
+    return (), [gpu if index == CPU else None for index in found]
 
 
 def _backward(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap the call of a custom Function's `backward`."""
+
     @functools.wraps(original)
     def apply(node: Any, *gradients: Any) -> Any:
         try:
-            if not hasattr(node, "_simulated_gpus"):
-                return original(node, *gradients)
-            inputs, outputs = node._simulated_gpus
             with DisableTorchFunction():
+                inputs, outputs = _noted_devices(node, gradients)
                 gradients = tuple(map(_deliver, gradients, outputs))
             result = original(node, *gradients)
             with DisableTorchFunction():
-                wanted = [
-                    i if need else None
-                    for i, need in zip(inputs, node.needs_input_grad, strict=False)
-                ]
                 returned = result if isinstance(result, tuple) else (result,)
-                return _accept(returned, wanted, f"Function {type(node).__name__} returned an ")
+                return _accept(returned, inputs, f"Function {type(node).__name__} returned an ")
         except BaseException as error:
             hide_own_frames(error)
             raise
@@ -139,7 +151,7 @@ def register_hook(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def install(patches: Patches) -> None:
-    patches.replace(_SingleLevelFunction, apply=classmethod(_apply))
+    patches.replace(Function, apply=_forward(vars(Function)["apply"]))
     patches.replace(BackwardCFunction, apply=_backward(BackwardCFunction.apply))
     patches.replace(
         torch.autograd, _engine_run_backward=_run_backward(torch.autograd._engine_run_backward)

@@ -4,11 +4,26 @@ import os
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import torch
+
 _PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 class NotSimulatedError(NotImplementedError):
     """Something that only real GPUs can do was asked of simulated ones."""
+
+
+class UnsupportedTorchError(RuntimeError):
+    """The installed torch has moved something that the simulator relies on."""
+
+    @classmethod
+    def caused_by(cls, error: Exception) -> "UnsupportedTorchError":
+        cause = str(error).partition("\n")[0]
+        return cls(
+            f"The GPU simulator does not work with torch {torch.__version__} "
+            f"({type(error).__name__}: {cause}). It is tested with torch 2.13 to 2.15; "
+            'install one of those with: pip install "torch>=2.13,<2.16"'
+        )
 
 
 def not_simulated(what: str, advice: str = "It needs a real GPU.") -> NotSimulatedError:

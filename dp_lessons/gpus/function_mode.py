@@ -11,7 +11,7 @@ from torch._C import _pop_torch_function_stack, _push_on_torch_function_stack
 from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils._device import _device_constructors
 
-from dp_lessons.gpus import metadata, moves, operators, tensor_methods
+from dp_lessons.gpus import metadata, moves, operators, sync_batch_norm, tensor_methods
 from dp_lessons.gpus.errors import hide_own_frames
 from dp_lessons.gpus.state import machines
 
@@ -19,9 +19,25 @@ Handler = Callable[[Any, Any, dict[str, Any]], Any]
 
 # Frequent calls that do not depend on the device. Listing them only saves time.
 _DEVICE_BLIND = frozenset(
-    "__get__ __set__ __delete__ dim size stride numel element_size is_complex is_floating_point "
-    "is_contiguous requires_grad_ untyped_storage data_ptr storage_offset _set_grad_enabled "
-    "_has_compatible_shallow_copy_type".split()
+    [
+        "__get__",
+        "__set__",
+        "__delete__",
+        "dim",
+        "size",
+        "stride",
+        "numel",
+        "element_size",
+        "is_complex",
+        "is_floating_point",
+        "is_contiguous",
+        "requires_grad_",
+        "untyped_storage",
+        "data_ptr",
+        "storage_offset",
+        "_set_grad_enabled",
+        "_has_compatible_shallow_copy_type",
+    ]
 )
 _FROM_DATA = ("tensor", "as_tensor", "asarray")
 
@@ -52,7 +68,7 @@ class _Handlers(dict[Any, Handler | None]):
         return self[func]
 
 
-_handlers = _Handlers(tensor_methods.HANDLERS)
+_handlers = _Handlers({**tensor_methods.HANDLERS, **sync_batch_norm.HANDLERS})
 
 
 class FunctionMode(TorchFunctionMode):

@@ -1,12 +1,14 @@
 """Choosing between real and simulated GPUs."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
 
 import torch
 
 from dp_lessons.gpus.patches import Patches
+from dp_lessons.gpus.selftest import self_test
 from dp_lessons.gpus.simulation import Simulation
 from dp_lessons.gpus.state import MAX_GPUS, machines
 
@@ -18,14 +20,14 @@ def is_simulated() -> bool:
     return bool(machines)
 
 
-def _check_count(n: int) -> None:
+def check_count(n: int) -> None:
     if isinstance(n, bool) or not isinstance(n, int):
         raise TypeError(f"The number of GPUs must be an integer, not {n!r}.")
     if not 1 <= n <= MAX_GPUS:
         raise ValueError(f"The number of GPUs must be from 1 to {MAX_GPUS}, not {n}.")
 
 
-def _wants_real(n: int) -> bool:
+def wants_real(n: int) -> bool:
     """Whether `n` GPUs should be real ones, given the machine and DP_LESSONS_GPUS."""
     choice = os.environ.get("DP_LESSONS_GPUS", "").strip().lower() or "auto"
     if choice not in ("auto", "simulated", "real"):
@@ -52,13 +54,24 @@ def real_gpu_count() -> int:
     return _real_count
 
 
+def _prepare(n: int) -> None:
+    check_count(n)
+    real_gpu_count()
+    _test_once()
+
+
+@functools.cache
+def _test_once() -> None:
+    self_test()
+
+
 def use_gpus(n: int = 2) -> None:
     """Give the whole process `n` GPUs: real ones if there are that many, else simulated.
 
     Prints one line that says which. Calling it again is harmless, and may change the number.
     """
-    _check_count(n)
-    if _wants_real(n):
+    check_count(n)
+    if wants_real(n):
         found = real_gpu_count()
         print(f"Using {found} real GPU{'s' * (found > 1)} ({torch.cuda.get_device_name(0)}).")
     else:
@@ -69,8 +82,7 @@ def use_gpus(n: int = 2) -> None:
 def simulate_for_process(n: int) -> None:
     """Simulate `n` GPUs from now on, beneath any `simulated_gpus` block that is open."""
     global _process_wide
-    _check_count(n)
-    real_gpu_count()
+    _prepare(n)
     previous, simulation = _process_wide, Simulation(n)
     try:
         simulation.start(outermost=True)
@@ -88,8 +100,7 @@ def simulated_gpus(n: int = 2) -> Iterator[None]:
 
     Afterwards torch is as it was. Outside any simulation, tensors made here are CPU tensors.
     """
-    _check_count(n)
-    real_gpu_count()
+    _prepare(n)
     simulation = Simulation(n)
     try:
         simulation.start()
@@ -101,8 +112,8 @@ def simulated_gpus(n: int = 2) -> Iterator[None]:
 @contextlib.contextmanager
 def using_gpus(n: int) -> Iterator[None]:
     """Have exactly `n` GPUs inside the block: real ones if possible, else simulated."""
-    _check_count(n)
-    if not _wants_real(n):
+    check_count(n)
+    if not wants_real(n):
         with simulated_gpus(n):
             yield
         return

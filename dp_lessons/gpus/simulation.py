@@ -2,11 +2,11 @@
 
 import threading
 
-from dp_lessons.gpus import autograd, comm, cuda_api, storage, streams, threads
+from dp_lessons.gpus import autograd, comm, cuda_api, distributed, storage, streams, threads
 from dp_lessons.gpus.patches import Patches
 from dp_lessons.gpus.state import Machine, machines, thread
 
-_PARTS = (cuda_api, streams, storage, comm, autograd, threads)
+_PARTS = (cuda_api, streams, storage, comm, autograd, distributed, threads)
 _patches = Patches()
 _lock = threading.RLock()
 

@@ -1,0 +1,20 @@
+import re
+
+import pytest
+import torch
+
+CPU, GPU0, GPU1 = torch.device("cpu"), torch.device("cuda:0"), torch.device("cuda:1")
+
+
+def assert_same(actual, expected, tol=1e-5):
+    """The same values, shapes and dtypes, wherever the tensors are."""
+    torch.testing.assert_close(actual, expected, atol=tol, rtol=tol, check_device=False)
+
+
+def raises(kind, *fragments):
+    """Expect an error whose message has these fragments, in order."""
+    return pytest.raises(kind, match="(?s)" + ".*".join(map(re.escape, fragments)))
+
+
+def ones(device, *shape, **kwargs):
+    return torch.ones(shape, device=device, **kwargs)

@@ -1,0 +1,194 @@
+import dataclasses
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+from dp_lessons.gpus import RankError, RankTimeout, is_simulated, launch, launcher, simulated_gpus
+
+
+def rank():
+    return int(os.environ["RANK"])
+
+
+def alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+@pytest.fixture(autouse=True)
+def leaves_no_process(monkeypatch):
+    monkeypatch.setenv("DP_LESSONS_GPUS", "simulated")
+    before = set(psutil.Process().children())
+    yield
+    assert set(psutil.Process().children()) <= before
+
+
+@dataclasses.dataclass
+class Report:
+    value: torch.Tensor
+
+
+@pytest.mark.parametrize("fork", [True, False])
+def test_ranks_get_arguments_environment_and_gpus(fork, monkeypatch, capsys):
+    if not fork:  # as on macOS and Windows
+        monkeypatch.setattr(launcher, "can_fork", lambda: False)
+
+    def worker(scale):
+        dist.init_process_group("nccl")
+        value = torch.full((1,), scale, device=int(os.environ["LOCAL_RANK"]))
+        dist.all_reduce(value)
+        print(f"rank {rank()} of {os.environ['WORLD_SIZE']} sees {torch.cuda.device_count()} ✓")
+        return Report(value)
+
+    assert launch(worker, 2, 1.5) == [Report(torch.tensor([3.0]))] * 2
+    assert sorted(capsys.readouterr().out.splitlines()) == [f"rank {n} of 2 sees 2 ✓" for n in "01"]
+    assert not is_simulated()
+
+
+def test_a_fork_is_safe_after_parallel_work_and_starts_afresh():
+    def work():
+        x = torch.ones(600, 600, device="cuda", requires_grad=True)
+        (x @ x).exp().sum().backward()
+        return torch.cuda.device_count(), torch.cuda.current_device()
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        with simulated_gpus(2), torch.cuda.device(1):
+            work()
+            with torch.no_grad():
+                assert launch(work, 3) == [(3, 0)] * 3
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_seeds_differ_by_rank_and_repeat_by_run():
+    torch.manual_seed(3)
+    state = torch.get_rng_state()
+    first, second = (launch(lambda: torch.rand(()).item(), 2) for _ in range(2))
+    assert first == second and first[0] != first[1]
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_the_rank_at_fault_is_blamed_and_not_the_one_that_lost_it():
+    def worker():
+        dist.init_process_group("nccl")
+        try:
+            if rank() == 1:
+                raise KeyError("the cause")
+            dist.barrier()
+        finally:
+            dist.destroy_process_group()
+
+    with pytest.raises(RankError, match=r"(?s)Rank 1 of 2.*in worker.*the cause") as caught:
+        launch(worker, 2)
+    assert caught.value.rank == 1
+    assert "dp_lessons/gpus" not in str(caught.value)
+
+
+def test_a_collective_that_one_rank_skips_is_explained():
+    def worker():
+        dist.init_process_group("nccl")
+        dist.barrier()
+        if rank() == 0:
+            dist.all_reduce(torch.ones(1, device=0))
+
+    with pytest.raises(RankError, match="Rank 1 had already finished"):
+        launch(worker, 2)
+
+
+@pytest.mark.parametrize(
+    ("end", "message"),
+    [
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), "killed by signal 9"),
+        (lambda: os._exit(3), "exited with status 3"),
+        (lambda: sys.exit(4), "SystemExit: 4"),
+        (lambda: (n for n in ()), "cannot pickle 'generator'"),
+    ],
+)
+def test_a_rank_that_ends_badly(end, message):
+    with pytest.raises(RankError, match=f"(?s)Rank 1 of 2.*{message}"):
+        launch(lambda: end() if rank() else time.sleep(600), 2)
+
+
+def test_a_hang_gives_its_place_and_ends_grandchildren(tmp_path):
+    def stuck_here():
+        if rank() == 1:
+            (tmp_path / "pid").write_text(str(subprocess.Popen(["sleep", "600"]).pid))
+            time.sleep(600)
+
+    with pytest.raises(RankTimeout, match=r"(?s)within 2 s.*Rank 1 was here.*stuck_here") as caught:
+        launch(stuck_here, 2, timeout=2)
+    assert caught.value.ranks == (1,)
+    wait_until(lambda: not alive(int((tmp_path / "pid").read_text())))
+
+
+def test_an_interrupt_ends_the_ranks():
+    def interrupts():
+        if rank() == 1:
+            time.sleep(0.2)
+            os.kill(os.getppid(), signal.SIGINT)
+        time.sleep(600)
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            launch(interrupts, 2)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def test_ranks_do_not_outlive_a_killed_parent(tmp_path):
+    def inner():
+        (tmp_path / "pid").write_text(str(os.getpid()))
+        os.kill(os.getppid(), signal.SIGKILL)
+        time.sleep(600)
+
+    with pytest.raises(RankError, match="killed by signal"):
+        launch(lambda: launch(inner, 1), 1)
+    wait_until(lambda: not alive(int((tmp_path / "pid").read_text())))
+
+
+def test_a_function_may_pick_its_own_port_and_join_twice():
+    port = launcher._free_port()
+
+    def worker():
+        for _ in range(2):
+            dist.init_process_group("nccl")
+            dist.barrier()
+            dist.destroy_process_group()
+        os.environ["MASTER_PORT"] = str(port)
+        dist.init_process_group("nccl")
+        dist.barrier()
+        return dist.get_rank()
+
+    assert launch(worker, 2) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("args", "kwargs", "message"),
+    [
+        ((2, print), {}, "function"),
+        ((print, 0), {}, "1 to 8"),
+        ((print, 2), {"timeout": 0}, "posi"),
+    ],
+)
+def test_bad_arguments(args, kwargs, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        launch(*args, **kwargs)
