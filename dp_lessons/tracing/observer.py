@@ -1,0 +1,138 @@
+"""Look on while a real `nn.DataParallel` runs, through the four methods it lets us override."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from dp_lessons.tracing.changes import Change, ReplicaWrite, Snapshot, attributes, replica_writes
+from dp_lessons.tracing.reach import Place, walk
+from dp_lessons.tracing.records import Stage
+from dp_lessons.tracing.sites import call_model
+from dp_lessons.tracing.values import UNSET, named_arguments
+
+Around = Callable[[int], AbstractContextManager[Any]]
+
+
+@contextmanager
+def overriding(owner: object, name: str, method: Callable[..., Any]) -> Iterator[None]:
+    """Route one object's method through `method`, which gets the present one first."""
+    previous = vars(owner).get(name, UNSET)
+    vars(owner)[name] = partial(method, getattr(owner, name))
+    try:
+        yield
+    finally:
+        if previous is UNSET:
+            del vars(owner)[name]
+        else:
+            vars(owner)[name] = previous
+
+
+def reachable(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Place]:
+    """The module's places, then the arguments'. An argument's own place has kind "argument"."""
+    places = walk(module)
+    known = frozenset(id(place.value) for place in places if place.registered)
+    for name, value in named_arguments(module, args, kwargs).items():
+        found = walk(value, name, known)
+        found[0].kind = "argument"
+        for place in found:
+            place.registered = False
+        places += found
+    return places
+
+
+class Observed:
+    """Stands in for a replica in `parallel_apply`, which keeps only the text of an exception."""
+
+    def __init__(self, call: "Call", index: int, replica: nn.Module) -> None:
+        self._call, self._index, self._replica = call, index, replica
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            with self._call.around(self._index):
+                result = call_model(self._replica, args, kwargs)
+        except Exception as error:
+            self._call.errors[self._index] = error
+            raise
+        self._call.returned[self._index] = result
+        return result
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._replica, name)
+
+
+class Call:
+    """One call of a DataParallel, with the live objects from each stage that it reached.
+
+    `around(index)` is entered on each replica's thread, around its forward.
+    """
+
+    def __init__(
+        self,
+        wrapped: nn.DataParallel,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        around: Around = lambda index: nullcontext(),
+    ) -> None:
+        self.wrapped, self.args, self.kwargs, self.around = wrapped, args, kwargs, around
+        self.module: nn.Module = wrapped.module
+        self.dim: int = getattr(wrapped, "dim", 0)  # not set where there is no GPU
+        self.stage: Stage = "replicate"  # forward checks the module's devices before it scatters
+        self.shards: list[tuple[Any, dict[str, Any]]] = []
+        self.replicas: list[nn.Module] = []
+        self.held: list[dict[str, Any]] = []  # each replica's attributes before its forward
+        self.errors: dict[int, Exception] = {}
+        self.returned: dict[int, Any] = {}
+        self.writes: dict[str, ReplicaWrite] = {}
+        self.changes: dict[str, Change] = {}
+        self.output: Any = None
+        self.error: Exception | None = None
+        self.before = Snapshot(self.module)
+
+    def run(self) -> "Call":
+        with ExitStack() as stack:
+            for name in ("scatter", "replicate", "parallel_apply", "gather"):
+                stack.enter_context(overriding(self.wrapped, name, getattr(self, f"_{name}")))
+            if not self.wrapped.device_ids:
+                self.stage = "apply"
+            try:
+                self.output = call_model(self.wrapped, self.args, self.kwargs)
+            except Exception as error:
+                self.error = error
+        after = [attributes(replica) for replica in self.replicas]
+        self.writes = replica_writes(self.before, self.held, after)
+        self.changes = self.before.changes()
+        return self
+
+    @property
+    def results(self) -> list[Any]:
+        """What the replicas returned, in order; empty unless all of them did."""
+        finished = len(self.returned) == len(self.replicas)
+        return [self.returned[index] for index in sorted(self.returned)] if finished else []
+
+    def places(self) -> list[Place]:
+        return reachable(self.module, self.args, self.kwargs)
+
+    def _scatter(self, scatter: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.stage = "scatter"
+        inputs, keywords = scatter(*args, **kwargs)
+        self.shards = list(zip(inputs, keywords, strict=False))
+        self.stage = "apply"  # with one device, the module itself is called next
+        return inputs, keywords
+
+    def _replicate(self, replicate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.stage = "replicate"
+        replicas = replicate(*args, **kwargs)
+        self.replicas = list(replicas)
+        self.held = [attributes(replica) for replica in replicas]
+        return replicas
+
+    def _parallel_apply(self, apply: Callable[..., Any], replicas: Any, *a: Any, **k: Any) -> Any:
+        self.stage = "apply"
+        return apply([Observed(self, i, replica) for i, replica in enumerate(replicas)], *a, **k)
+
+    def _gather(self, gather: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.stage = "gather"
+        return gather(*args, **kwargs)

@@ -1,0 +1,118 @@
+"""The plain data in a trace. Nothing here holds a tensor or a module.
+
+A tuple with one entry for each replica has `None` where that replica had no part.
+"""
+
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Literal
+
+Stage = Literal["scatter", "replicate", "apply", "gather"]
+STAGES: tuple[Stage, ...] = ("scatter", "replicate", "apply", "gather")
+
+
+@dataclass(frozen=True)
+class Site:
+    """A line of the user's code."""
+
+    file: str
+    line: int
+    code: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    @property
+    def short(self) -> str:
+        """The place without its folders; a notebook cell's made-up file name is left out."""
+        path = PurePath(self.file)
+        in_cell = path.parent.name.startswith("ipykernel") or self.file.startswith("<")
+        return f"line {self.line}" if in_cell else f"{path.name}:{self.line}"
+
+
+@dataclass(frozen=True)
+class Value:
+    """A description of a value. Only tensors have a shape and a device."""
+
+    text: str
+    shape: tuple[int, ...] | None = None
+    device: str | None = None
+
+    @property
+    def brief(self) -> str:
+        """The shape of a tensor; the value of a scalar or of anything else."""
+        return str(self.shape) if self.shape else self.text
+
+
+@dataclass(frozen=True)
+class Argument:
+    """What scatter did with one argument, or with one tensor inside it."""
+
+    path: str
+    value: Value
+    fate: Literal["split", "shared", "dropped"]
+    received: tuple[Value | None, ...]
+    dropped_rows: int = 0
+
+
+@dataclass(frozen=True)
+class Holding:
+    """How one replica holds a member of the original."""
+
+    fate: Literal["shared", "copied", "left behind"]
+    device: str
+
+
+@dataclass(frozen=True)
+class Member:
+    """A tensor of the module, or a "link": a plain attribute that leads back to the original."""
+
+    path: str
+    kind: Literal["parameter", "buffer", "attribute", "link", "tensor attribute"]
+    value: Value
+    held: tuple[Holding | None, ...]
+
+
+@dataclass(frozen=True)
+class Write:
+    """A change that forward made. "shared" means to an object that all replicas hold."""
+
+    path: str
+    how: Literal["assigned", "in place", "shared"]
+    before: Value
+    written: tuple[Value | None, ...]
+    after: Value
+    survived: bool
+
+
+@dataclass(frozen=True)
+class Output:
+    """One part of the result: as each replica returned it, and as gather joined it."""
+
+    path: str
+    returned: tuple[Value | None, ...]
+    gathered: Value | None
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception, in the stage and the replica that raised it."""
+
+    stage: Stage
+    replica: int | None
+    type: str
+    message: str
+    site: Site | None
+
+    def __str__(self) -> str:
+        return f"{self.type}: {self.message}" if self.message else self.type
+
+
+@dataclass(frozen=True)
+class Mark:
+    """A fault: the argument, member, write or output to point at, and what to say."""
+
+    stage: Stage
+    path: str
+    text: str
+    replicas: tuple[int, ...] | None = None  # None for all of them

@@ -1,0 +1,71 @@
+"""Find the user's own line among the frames of torch, Python and this tool."""
+
+import linecache
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+from dp_lessons.tracing.records import Site
+
+_PACKAGE = Path(__file__).parent.parent
+_TOOLS = [_PACKAGE / name for name in ("gpus", "tracing", "diagnosis")]
+_TORCH = Path(torch.__file__).parent
+_STDLIB = Path(sysconfig.get_path("stdlib"))
+
+
+@cache
+def is_installed(file: str) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+
+
+@cache
+def is_tool(file: str) -> bool:
+    return any(Path(file).is_relative_to(folder) for folder in _TOOLS)
+
+
+@cache
+def is_users(file: str) -> bool:
+    """Whether a source file may hold the model. A library of models counts as the user's."""
+    path = Path(file)
+    if file.startswith("<frozen") or is_tool(file) or path.is_relative_to(_TORCH):
+        return False
+    return is_installed(file) or not path.is_relative_to(_STDLIB)
+
+
+def site(file: str, line: int) -> Site:
+    return Site(file, line, linecache.getline(file, line).strip())
+
+
+def model_frames() -> Iterator[FrameType]:
+    """This thread's frames from the innermost out, ending where the model was called."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not call_model.__code__:
+        yield frame
+        frame = frame.f_back
+
+
+def call_model(model: torch.nn.Module, args: tuple, kwargs: dict) -> object:
+    """Call a model under a frame that tells `model_frames` where the model's code begins."""
+    return model(*args, **kwargs)
+
+
+def current_site() -> Site | None:
+    """The innermost line of the user's model that is running on this thread."""
+    for frame in model_frames():
+        if is_users(frame.f_code.co_filename):
+            return site(frame.f_code.co_filename, frame.f_lineno)
+    return None
+
+
+def error_site(error: BaseException) -> Site | None:
+    """The innermost line of the user's code that an exception passed through."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if is_users(frame.f_code.co_filename):
+            return site(frame.f_code.co_filename, line)
+    return None
