@@ -1,0 +1,117 @@
+"""The course as plain data, so that the grader's own process needs neither torch nor nbformat."""
+
+import hashlib
+import json
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import dp_lessons
+from autograder.errors import GradingError
+
+
+@dataclass(frozen=True)
+class Exercise:
+    id: str
+    title: str
+    points: int
+    answer: str  # the variable that the answer cell defines
+    kind: str
+    starter: str
+
+    @property
+    def written(self) -> bool:
+        return self.kind == "written"
+
+    @property
+    def answer_id(self) -> str:
+        """nbgrader's name for the answer cell."""
+        return f"{self.id.replace('/', '-')}-answer"
+
+    @property
+    def grade_id(self) -> str:
+        """nbgrader's name for the cell that carries the points."""
+        return self.answer_id if self.written else f"{self.id.replace('/', '-')}-check"
+
+
+@dataclass(frozen=True, eq=False)
+class Lesson:
+    name: str
+    slug: str
+    title: str
+    exercises: tuple[Exercise, ...]
+    notebook: dict[str, Any]  # as released, with each cell's source as one string
+
+    @property
+    def points(self) -> int:
+        return sum(exercise.points for exercise in self.exercises)
+
+
+Course = dict[str, Lesson]
+
+
+def role(cell: dict[str, Any]) -> str:
+    """What a cell of a released notebook is for: text, setup, demo, answer or check."""
+    return str(cell["metadata"]["dp_lessons"]["role"])
+
+
+def exercise_of(cell: dict[str, Any]) -> str | None:
+    return cell["metadata"]["dp_lessons"].get("exercise")
+
+
+def describe_course() -> dict[str, Any]:
+    """The course in JSON's terms. This imports torch, so the warm process is the one to ask."""
+    from dp_lessons.exercises import notebook_folder
+    from dp_lessons.lessons import all_lessons
+
+    return {
+        lesson.name: {
+            "slug": lesson.slug,
+            "title": lesson.title,
+            "exercises": [
+                [ex.id, ex.title, ex.points, ex.answer, ex.kind, ex.starter]
+                for ex in lesson.exercises
+            ],
+            "notebook": json.loads((notebook_folder() / f"{lesson.name}.ipynb").read_bytes()),
+        }
+        for lesson in all_lessons()
+    }
+
+
+def load_course(description: dict[str, Any]) -> Course:
+    course = {}
+    for name, lesson in description.items():
+        for cell in lesson["notebook"]["cells"]:
+            cell["source"] = "".join(cell["source"])
+        exercises = tuple(Exercise(*fields) for fields in lesson["exercises"])
+        course[name] = Lesson(name, lesson["slug"], lesson["title"], exercises, lesson["notebook"])
+    return course
+
+
+def select_lessons(course: Course, wanted: Iterable[str]) -> list[str]:
+    """The names of the lessons given by name, slug or number, in course order."""
+    chosen = set()
+    for word in wanted:
+        found = [
+            name
+            for name, lesson in course.items()
+            if word in (name, f"{name}.ipynb", lesson.slug) or word.zfill(2) == name[:2]
+        ]
+        if not found:
+            raise GradingError(f"there is no lesson {word!r}; the lessons are {', '.join(course)}")
+        chosen.update(found)
+    return [name for name in course if name in chosen]
+
+
+def fingerprint() -> str:
+    """Changes with anything that could change a mark: the checks, the simulator, torch."""
+    package = Path(dp_lessons.__file__).parent
+    digest = hashlib.sha256(f"{sys.version} {version('torch')} {version('numpy')}".encode())
+    for folder in (package, Path(__file__).parent, package.parent / "course" / "notebooks"):
+        for path in sorted(folder.rglob("*")):
+            if path.is_file() and "__pycache__" not in path.parts:
+                digest.update(path.relative_to(folder).as_posix().encode() + path.read_bytes())
+    return digest.hexdigest()

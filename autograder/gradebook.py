@@ -1,0 +1,206 @@
+"""Reads and writes nbgrader's gradebook.
+
+This speaks SQL rather than using nbgrader's API, for two reasons. Importing nbgrader takes longer
+than regrading a class, and its API commits row by row, so a kill could leave half a submission.
+"""
+
+import json
+import re
+import sqlite3
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from autograder.catalogue import Exercise, Lesson, exercise_of
+from autograder.errors import GradingError
+from autograder.records import Mark, Student, Work
+
+COURSE_ID = "dp-lessons"
+_WAIT = 60  # seconds, should Formgrader be writing
+
+_BY_HAND = """
+    SELECT submission.student_id, cell.name, grade.manual_score, grade.extra_credit,
+           grade.needs_manual_grade, NULL
+    FROM grade
+    JOIN base_cell cell ON cell.id = grade.cell_id
+    JOIN submitted_notebook handed ON handed.id = grade.notebook_id
+    JOIN submitted_assignment submission ON submission.id = handed.assignment_id
+    WHERE grade.manual_score IS NOT NULL OR grade.extra_credit IS NOT NULL
+    UNION ALL
+    SELECT submission.student_id, cell.name, NULL, NULL, NULL, comment.manual_comment
+    FROM comment
+    JOIN base_cell cell ON cell.id = comment.cell_id
+    JOIN submitted_notebook handed ON handed.id = comment.notebook_id
+    JOIN submitted_assignment submission ON submission.id = handed.assignment_id
+    WHERE comment.manual_comment != ''
+"""
+_FLAGGED = """
+    SELECT submission.student_id, notebook.name
+    FROM submitted_notebook handed
+    JOIN notebook ON notebook.id = handed.notebook_id
+    JOIN submitted_assignment submission ON submission.id = handed.assignment_id
+    WHERE handed.flagged
+"""
+
+
+@dataclass
+class ByHand:
+    """What an instructor has entered for one cell."""
+
+    score: float | None = None
+    extra_credit: float = 0.0
+    stale: bool = False  # the answer has changed since
+    comment: str = ""
+
+
+def automatic_score(exercise: Exercise, mark: Mark) -> float | None:
+    if mark.status in ("needs_marking", "grader_error"):
+        return None
+    return float(exercise.points) if mark.status == "passed" else 0.0
+
+
+class Gradebook:
+    """Each method is one transaction. None writes a manual score or comment."""
+
+    def __init__(self, path: Path) -> None:
+        self._cells: dict[str, str] = {}
+        self._lessons: dict[str, tuple[str, str]] = {}
+        try:
+            self._db = sqlite3.connect(path, timeout=_WAIT, isolation_level="IMMEDIATE")
+            if not self._db.execute("SELECT 1 FROM sqlite_master").fetchone():
+                schema = Path(__file__).with_suffix(".sql").read_text(encoding="utf-8")
+                self._db.executescript(f"BEGIN;\n{schema}\nCOMMIT;")
+            with self._db:
+                self._put("course", {"id": COURSE_ID})
+        except sqlite3.DatabaseError as error:
+            raise GradingError(f"cannot use the gradebook {path}: {error}") from error
+
+    def close(self) -> None:
+        self._db.close()
+
+    def record(self, student: Student, lesson: Lesson, work: Work, earlier: Work | None) -> None:
+        """Store the automatic scores. Work that was never handed in gets no entry."""
+        with self._db:
+            assignment, notebook = self._register(lesson)
+            self._put_student(student)
+            key = {"assignment_id": assignment, "student_id": student.safe_id}
+            missing = all(mark.status == "missing" for mark in work.marks.values())
+            if missing and self._find("submitted_assignment", key) is None:
+                return
+            submission = self._put("submitted_assignment", key)
+            handed = self._put(
+                "submitted_notebook",
+                {"assignment_id": submission, "notebook_id": notebook},
+                initially={"flagged": False},
+            )
+            for exercise in lesson.exercises:
+                before = earlier.marks.get(exercise.id) if earlier else None
+                self._put_grade(handed, exercise, work.marks[exercise.id], before)
+
+    def forget(self, student: Student) -> None:
+        with self._db:
+            if self._find("submitted_assignment", {"student_id": student.safe_id}) is None:
+                self._db.execute("DELETE FROM student WHERE id = ?", [student.safe_id])
+
+    def by_hand(self) -> dict[tuple[str, str], ByHand]:
+        """Manual entries by student id and nbgrader cell name."""
+        found: dict[tuple[str, str], ByHand] = {}
+        for student, cell, score, extra, stale, comment in self._db.execute(_BY_HAND):
+            entry = found.setdefault((student, cell), ByHand())
+            if comment is None:
+                entry.score, entry.extra_credit = score, extra or 0.0
+                entry.stale = bool(stale) and score is not None
+            else:
+                entry.comment = comment
+        return found
+
+    def flagged(self) -> set[tuple[str, str]]:
+        """The (student id, lesson) pairs flagged in Formgrader."""
+        return set(self._db.execute(_FLAGGED))
+
+    def _put_student(self, student: Student) -> None:
+        person = student.person
+        name = re.sub(r'[<>"]', "", person.name)  # Formgrader would take these for markup
+        if "," in name:
+            last, _, first = name.partition(",")
+        else:
+            first, _, last = name.rpartition(" ")
+        values = {
+            "first_name": first.strip(),
+            "last_name": last.strip(),
+            "email": re.sub(r'[<>"]', "", person.email),
+            "lms_user_id": person.canvas_id,
+        }
+        self._put("student", {"id": student.safe_id}, {k: v for k, v in values.items() if v})
+
+    def _put_grade(self, handed: str, exercise: Exercise, mark: Mark, before: Mark | None) -> None:
+        score = automatic_score(exercise, mark)
+        grade = self._put(
+            "grade",
+            {"notebook_id": handed, "cell_id": self._cells[f"GradeCell {exercise.grade_id}"]},
+            {"auto_score": score},
+            initially={"needs_manual_grade": False},
+        )
+        changed = before is not None and before.answer != mark.answer
+        self._db.execute(
+            "UPDATE grade SET needs_manual_grade = CASE WHEN manual_score IS NULL"
+            " THEN ? ELSE needs_manual_grade OR ? END WHERE id = ?",
+            [score is None, changed, grade],
+        )
+        cell = self._cells[f"SolutionCell {exercise.answer_id}"]
+        self._put("comment", {"notebook_id": handed, "cell_id": cell})
+
+    def _register(self, lesson: Lesson) -> tuple[str, str]:
+        """The ids of a lesson's assignment and notebook, with its cells brought up to date."""
+        if lesson.name in self._lessons:
+            return self._lessons[lesson.name]
+        assignment = self._put(
+            "assignment", {"name": lesson.name}, initially={"course_id": COURSE_ID}
+        )
+        notebook = self._put(
+            "notebook",
+            {"name": lesson.name, "assignment_id": assignment},
+            {"kernelspec": json.dumps(lesson.notebook["metadata"]["kernelspec"])},
+        )
+        for cell in filter(exercise_of, lesson.notebook["cells"]):
+            about = cell["metadata"]["nbgrader"]
+            key = {"name": about["grade_id"], "notebook_id": notebook}
+            kind = {"cell_type": cell["cell_type"]}
+            source = kind | {"locked": about["locked"], "source": cell["source"]}
+            self._put("source_cell", key, initially=source)
+            if about["grade"]:
+                points = kind | {"max_score": about["points"]}
+                self._put("grade_cells", {"id": self._cell("GradeCell", key)}, points)
+            if about["solution"]:
+                self._put("solution_cells", {"id": self._cell("SolutionCell", key)})
+        self._lessons[lesson.name] = assignment, notebook
+        return assignment, notebook
+
+    def _cell(self, kind: str, key: dict[str, str]) -> str:
+        self._cells[f"{kind} {key['name']}"] = row = self._put("base_cell", key | {"type": kind})
+        return row
+
+    def _find(self, table: str, key: dict[str, Any]) -> str | None:
+        where = " AND ".join(f"{column} = :{column}" for column in key)
+        row = self._db.execute(f"SELECT id FROM {table} WHERE {where}", key).fetchone()
+        return row[0] if row else None
+
+    def _put(
+        self,
+        table: str,
+        key: dict[str, Any],
+        values: dict[str, Any] | None = None,
+        initially: dict[str, Any] | None = None,
+    ) -> str:
+        """Insert or update the row that `key` identifies, and return its id."""
+        row = self._find(table, key)
+        if row is None:
+            fields = {"id": uuid.uuid4().hex} | key | (values or {}) | (initially or {})
+            slots = ", ".join(f":{column}" for column in fields)
+            self._db.execute(f"INSERT INTO {table} ({', '.join(fields)}) VALUES ({slots})", fields)
+            return str(fields["id"])
+        if values:
+            changes = ", ".join(f"{column} = :{column}" for column in values)
+            self._db.execute(f"UPDATE {table} SET {changes} WHERE id = :id", values | {"id": row})
+        return row

@@ -1,0 +1,1 @@
+"""Works out, without running anything, which statements of a notebook each answer needs."""

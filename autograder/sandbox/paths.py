@@ -1,0 +1,56 @@
+"""Which files student code may read: Python, its libraries, and dp_lessons without the fixes."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import dp_lessons
+
+PACKAGE = Path(dp_lessons.__file__).resolve().parent
+
+_SYSTEM = (
+    *("/usr", "/bin", "/lib", "/lib64", "/nix/store", "/proc"),
+    *("/sys/devices/system", "/sys/fs/cgroup", "/sys/kernel/mm"),
+    *("/etc/ld.so.cache", "/etc/localtime", "/etc/fonts", "/etc/alternatives"),
+    *("/etc/passwd", "/etc/group", "/etc/hosts", "/etc/nsswitch.conf", "/etc/gai.conf"),
+    *("/dev/random", "/dev/urandom", "/dev/zero"),
+)
+
+
+def answer_folders() -> set[Path]:
+    """Folders with answers or hidden checks, in every copy of the course on the import path."""
+    homes = {PACKAGE.parent, *_import_path()}
+    folders = {home / name for home in homes for name in ("autograder", "dp_lessons/fixes")}
+    return {folder.resolve() for folder in folders if folder.is_dir()}
+
+
+def libraries() -> set[Path]:
+    """Folders that imports search, and so must be able to list."""
+    return _import_path() - _checkout() | {PACKAGE}
+
+
+def readable(private: Iterable[Path]) -> list[Path]:
+    """Files and folders that together hold what is allowed and none of `private`."""
+    allowed = {Path(name).resolve() for name in (*_SYSTEM, sys.prefix, sys.base_prefix)}
+    denied = answer_folders() | _checkout() | {path.resolve() for path in private}
+    return [part for root in allowed | libraries() for part in _without(root, denied)]
+
+
+def _import_path() -> set[Path]:
+    return {Path(entry).resolve() for entry in sys.path if entry}
+
+
+def _checkout() -> set[Path]:
+    return {PACKAGE.parent} if (PACKAGE.parent / "course").is_dir() else set()
+
+
+def _without(path: Path, denied: set[Path]) -> Iterator[Path]:
+    """Landlock can only allow, so a folder with a secret in it is allowed entry by entry."""
+    if path in denied:
+        return
+    if not any(secret.is_relative_to(path) for secret in denied):
+        yield path
+        return
+    for entry in path.iterdir():
+        if not entry.is_symlink():  # a link is as readable as the place it leads to
+            yield from _without(entry, denied)

@@ -1,0 +1,237 @@
+"""The grader's side of the sandbox: starts the warm process, sends it jobs, reads what happens."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import psutil
+
+from autograder.errors import GradingError
+from autograder.sandbox.jobs import FORK, FORK_WITH_PYPLOT, MEGABYTE, Job, Outcome
+from autograder.sandbox.watchdog import Watchdog, kill_tree
+
+CAN_FORK = sys.platform == "linux"
+
+# Student code sees no other variable of the instructor's: they often hold tokens.
+_INHERITED = (
+    *("PATH", "HOME", "LANG", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "PYTHONPATH", "PYTHONHOME"),
+    *("PYTHONUSERBASE", "CUDA_VISIBLE_DEVICES", "SYSTEMROOT", "USERPROFILE", "USERNAME", "USER"),
+)
+_FIXED = {
+    "PYTHONHASHSEED": "0",
+    "PYTHONUTF8": "1",
+    "MPLBACKEND": "agg",
+    "PIP_NO_INDEX": "1",
+    **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
+}
+_BOOT = (
+    "import sys; sys.path.append(sys.argv.pop(1));from autograder.sandbox.warm import main; main()"
+)
+
+
+def gpu_mode() -> str:
+    """Marks must not depend on the grader's hardware, so real GPUs are used only on request."""
+    return "real" if os.environ.get("DP_LESSONS_GPUS") == "real" else "simulated"
+
+
+@dataclass
+class _Worker:
+    root: psutil.Process
+    requests: IO[bytes]
+    events: IO[bytes]
+
+
+class Sandbox:
+    """Runs jobs, from any number of threads. It starts on first use.
+
+    `private` lists paths that must stay unreadable even if they lie among the libraries. `warn` is
+    told, before any student code runs, what this machine cannot confine.
+    """
+
+    def __init__(self, private: Sequence[Path], warn: Callable[[str], None]) -> None:
+        self._private = [str(path.resolve()) for path in private]
+        self._warn = warn
+        self._lock = threading.RLock()
+        self._scratch = tempfile.mkdtemp(prefix="dp-grade-")
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed in __exit__)
+        self._server: subprocess.Popen[bytes] | None = None
+        self._control: socket.socket | None = None
+        self._greeting: dict[str, Any] = {}
+        self._running: set[psutil.Process] = set()
+        self._closed = False
+
+    def __enter__(self) -> "Sandbox":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._closed = True
+        for root in list(self._running):
+            kill_tree(root)
+        with self._lock:
+            self._stop_server()
+        self._log.close()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+    @property
+    def gaps(self) -> list[str] | None:
+        """What could not be confined, or None if the sandbox has not started."""
+        return self._greeting.get("gaps")
+
+    def course(self) -> dict[str, Any]:
+        """The course, as the checks see it."""
+        with self._lock:
+            if not self._greeting and CAN_FORK:
+                self._start_server()
+            elif not self._greeting:
+                with self._fresh_worker():
+                    pass
+            return dict(self._greeting["course"])
+
+    def run(self, job: Job) -> Outcome:
+        """Run one job. A fault of ours comes back as the status "grader_error"."""
+        try:
+            with self._forked_worker(job) if CAN_FORK else self._fresh_worker() as worker:
+                outcome = self._converse(job, worker)
+        except (OSError, ValueError, psutil.Error) as error:
+            outcome = Outcome("grader_error", detail=f"The sandbox failed: {error!r}")
+        if self._closed:
+            raise GradingError("grading was stopped")  # we killed it: that is not its outcome
+        return outcome
+
+    def _converse(self, job: Job, worker: _Worker) -> Outcome:
+        watchdog = Watchdog(worker.root, job.limits)
+        self._running.add(worker.root)
+        try:
+            watchdog.start()
+            worker.requests.write(job.to_json().encode() + b"\n")
+            worker.requests.flush()
+            outcome = _listen(job, worker.events, watchdog)
+        finally:
+            watchdog.stop()
+            kill_tree(worker.root)
+            self._running.discard(worker.root)
+        if outcome.status == "crashed" and self._server and self._server.poll() is not None:
+            return Outcome("grader_error", detail="The warm process died during this exercise.")
+        return outcome
+
+    @contextlib.contextmanager
+    def _forked_worker(self, job: Job) -> Iterator[_Worker]:
+        plots = any("plt." in job.cells[s.cell] for s in job.steps if s.role == "answer")
+        ours, theirs = socket.socketpair()
+        with ours, ours.makefile("wb") as requests, ours.makefile("rb") as events:
+            with self._lock, theirs:
+                if self._server is None or self._server.poll() is not None:
+                    self._start_server()
+                assert self._control is not None
+                request = FORK_WITH_PYPLOT if plots else FORK
+                socket.send_fds(self._control, [request], [theirs.fileno()])
+            yield _Worker(psutil.Process(json.loads(events.readline())["pid"]), requests, events)
+
+    @contextlib.contextmanager
+    def _fresh_worker(self) -> Iterator[_Worker]:
+        with self._spawn({}, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+            assert process.stdin is not None and process.stdout is not None
+            self._greet(process.stdout.readline())
+            yield _Worker(psutil.Process(process.pid), process.stdin, process.stdout)
+
+    def _start_server(self) -> None:
+        self._stop_server()
+        self._control, theirs = socket.socketpair()
+        with theirs:
+            self._server = self._spawn(
+                {"socket": theirs.fileno(), "private": self._private},
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+            )
+        with self._control.makefile("rb") as incoming:
+            self._greet(incoming.readline())
+
+    def _stop_server(self) -> None:
+        if self._server is not None and self._control is not None:
+            self._server.kill()
+            self._server.wait()
+            self._control.close()
+
+    def _spawn(self, settings: dict[str, Any], **streams: Any) -> "subprocess.Popen[bytes]":
+        if self._closed:
+            raise GradingError("grading was stopped")
+        environment = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+        environment |= _FIXED | {"DP_LESSONS_GPUS": gpu_mode()}
+        if CAN_FORK:
+            environment["GLOO_SOCKET_IFNAME"] = "lo"
+        home = str(Path(__file__).resolve().parents[2])
+        arguments = json.dumps(settings | {"scratch": self._scratch})
+        return subprocess.Popen(
+            [sys.executable, "-P", "-c", _BOOT, home, arguments],
+            env=environment,
+            stderr=self._log,
+            start_new_session=True,  # Ctrl-C is for the grader, which then stops its workers
+            **streams,
+        )
+
+    def _greet(self, line: bytes) -> None:
+        with self._lock:
+            if not line:
+                self._log.seek(0)
+                cause = self._log.read().decode(errors="replace")[-2000:]
+                raise GradingError(f"the checks could not be loaded:\n{cause}")
+            first, self._greeting = not self._greeting, json.loads(line)
+            if first and self.gaps:
+                self._warn(describe_gaps(self.gaps))
+
+
+def describe_gaps(gaps: list[str]) -> str:
+    extent = "unavailable" if "no Landlock" in gaps[0] else "incomplete"
+    return f"Confinement is {extent} on this machine. Student code can {'; '.join(gaps)}."
+
+
+def _listen(job: Job, events: IO[bytes], watchdog: Watchdog) -> Outcome:
+    """Follow a worker to its end. What it sends is untrusted once student code has run."""
+    begun, checking, step, ending = False, False, None, "ended without a result"
+    try:
+        for _ in range(len(job.steps) + 3):
+            event = json.loads(events.readline(MEGABYTE))
+            if "outcome" in event:
+                return _validated(Outcome(**event["outcome"]), job)
+            if "exit" in event:
+                ending = _describe_exit(int(event["exit"]))
+                break
+            begun = True
+            step = None if event["step"] is None else range(len(job.steps))[event["step"]]
+            if step is None and not checking:
+                checking = True
+                watchdog.restart_clock()
+    except (ValueError, TypeError, LookupError, RecursionError, ConnectionError):
+        pass
+    status, reason = watchdog.breach or ("crashed", ending)
+    if not begun:
+        return Outcome("grader_error", detail=f"Before any student code ran, the worker {reason}.")
+    return Outcome(status, reason, step=step)
+
+
+def _validated(outcome: Outcome, job: Job) -> Outcome:
+    if outcome.status not in ("passed", "failed", "not_attempted", "undefined", "grader_error"):
+        raise ValueError(outcome.status)
+    outcome.errors = [(range(len(job.steps))[step], text) for step, text in outcome.errors]
+    texts = [outcome.feedback, outcome.detail, outcome.mistake, outcome.output, *outcome.replaced]
+    "".join(texts + [text for _, text in outcome.errors]).encode()  # raises unless all are text
+    outcome.step = None
+    return outcome
+
+
+def _describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"ended the Python process (exit status {code})"
+    return f"crashed the Python process ({signal.strsignal(-code)})"
