@@ -1,0 +1,101 @@
+"""The student bundle: notebooks and an installable package, from a list of what is allowed."""
+
+import json
+import re
+import zipfile
+from importlib import metadata
+from pathlib import Path
+
+import dp_lessons
+from autograder.course.notebooks import course_notebooks
+
+# Whatever is not named here stays out, `fixes` above all.
+ALLOWED_PACKAGES = ("commands", "diagnosis", "exercises", "gpus", "lessons", "tracing", "workspace")
+ALLOWED_FILES = ("__init__.py", "__main__.py", "cli.py", "pytest_plugin.py", "py.typed")
+INSTRUCTORS_ONLY = {"nbgrader", "jupytext", "jinja2", "tqdm"}
+
+README = """\
+# Why PyTorch models break on several GPUs
+
+You need Python 3.11 or later, and no GPU. In this folder:
+
+    python -m venv .venv
+    source .venv/bin/activate    # on Windows: .venv\\Scripts\\activate
+    pip install .
+    dp-lessons start notebooks
+
+JupyterLab opens at the start page. Before you hand a notebook in, save it and run
+
+    dp-lessons check notebooks/02_lost_buffers.ipynb
+
+On Colab, upload the zip file and a notebook, and run `%pip install student-bundle.zip`.
+"""
+
+PYPROJECT = """\
+[build-system]
+requires = ["hatchling>=1.25"]
+build-backend = "hatchling.build"
+
+[project]
+name = "dp-lessons"
+version = "{version}"
+description = "Why PyTorch models break on several GPUs (student edition)"
+requires-python = "{python}"
+dependencies = {dependencies}
+
+[project.scripts]
+dp-lessons = "dp_lessons.cli:main"
+
+[project.entry-points.pytest11]
+dp_lessons = "dp_lessons.pytest_plugin"
+
+[tool.hatch.build.targets.wheel]
+packages = ["dp_lessons"]
+
+[tool.hatch.build.targets.wheel.shared-data]
+"kernels" = "share/jupyter/kernels"
+"""
+
+
+def build_bundle(zip_path: Path) -> Path:
+    """Write the bundle. The same sources always give the same bytes."""
+    files = _contents()
+    zip_path.parent.mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(zip_path, "w") as archive:
+        for name, content in sorted(files.items()):
+            entry = zipfile.ZipInfo(f"dp-lessons/{name}")
+            entry.external_attr = 0o644 << 16
+            archive.writestr(entry, content, zipfile.ZIP_DEFLATED)
+    return zip_path
+
+
+def _contents() -> dict[str, bytes]:
+    package = Path(dp_lessons.__file__).parent
+    paths = [package / name for name in ALLOWED_FILES]
+    paths += [path for name in ALLOWED_PACKAGES for path in (package / name).rglob("*.py")]
+    files = {path.relative_to(package.parent).as_posix(): path.read_bytes() for path in paths}
+
+    installed = Path(__file__).parent / "_kernels"
+    kernels = installed if installed.is_dir() else package.parent / "kernels"
+    for path in kernels.glob("*/kernel.json"):
+        files[f"kernels/{path.parent.name}/kernel.json"] = path.read_bytes()
+
+    # One copy to work in, and one that stays pristine for `dp-lessons reset`.
+    for name, text in course_notebooks().items():
+        files[f"notebooks/{name}"] = files[f"dp_lessons/_notebooks/{name}"] = text.encode()
+    return files | {"README.md": README.encode(), "pyproject.toml": _pyproject().encode()}
+
+
+def _pyproject() -> str:
+    project = metadata.distribution("dp-lessons")
+    dependencies = [
+        requirement
+        for requirement in project.requires or []
+        if "extra ==" not in requirement
+        and re.split(r"[^\w.-]", requirement)[0] not in INSTRUCTORS_ONLY
+    ]
+    return PYPROJECT.format(
+        version=project.version,
+        python=project.metadata["Requires-Python"],
+        dependencies=json.dumps(dependencies),
+    )

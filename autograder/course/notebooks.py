@@ -1,0 +1,131 @@
+"""Makes the learner's and the master notebook of a lesson, with nbgrader's metadata."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import nbformat
+from nbformat import NotebookNode
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
+
+from autograder.course.source import Cell, read_cells, read_lesson, source_folder
+from dp_lessons.exercises import Exercise, Lesson
+from dp_lessons.lessons import all_lessons
+
+FORMAT = 1
+START_PAGE = "start_here"
+
+IMPORT_GUARD = """\
+try:
+    import dp_lessons
+except ModuleNotFoundError:
+    raise SystemExit(
+        "The course's package is not installed in this kernel. In a new cell, run\\n"
+        "    %pip install path/to/student-bundle.zip\\n"
+        "(or the path of your clone of the course), then restart the kernel."
+    ) from None"""
+
+
+def learner_notebook(lesson: Lesson, answers: Mapping[str, str] | None = None) -> NotebookNode:
+    """The notebook as handed out, or with `answers` (by exercise id) in place of starters."""
+    return _lesson_notebook(lesson, answers or {}, hidden=False)
+
+
+def master_notebook(lesson: Lesson) -> NotebookNode:
+    """The notebook with the reference answers and the hidden checks."""
+    return _lesson_notebook(lesson, {e.id: e.reference() for e in lesson.exercises}, hidden=True)
+
+
+def start_page() -> NotebookNode:
+    table = lesson_table(".ipynb")
+    cells = [
+        _cell(Cell(cell.role, cell.source.replace("{lessons}", table)), f"start-{number}")
+        for number, cell in enumerate(read_cells(source_folder() / f"{START_PAGE}.py"))
+    ]
+    return _notebook(cells, {"format": FORMAT})
+
+
+def lesson_table(ending: str) -> str:
+    rows = [
+        f"| {lesson.name[:2]} | [{lesson.title}]({lesson.name}{ending}) | {lesson.summary} |"
+        for lesson in all_lessons()
+    ]
+    return "\n".join(["| | Lesson | What goes wrong |", "|:--|:--|:--|", *rows])
+
+
+def course_notebooks() -> dict[str, str]:
+    """The text of everything in course/notebooks, by file name."""
+    notebooks = {lesson.name: learner_notebook(lesson) for lesson in all_lessons()}
+    notebooks[START_PAGE] = start_page()
+    return {f"{name}.ipynb": nbformat.writes(nb) + "\n" for name, nb in notebooks.items()}
+
+
+def write_notebooks(folder: Path) -> None:
+    for name, text in course_notebooks().items():
+        (folder / name).write_text(text, encoding="utf-8")
+
+
+def _lesson_notebook(lesson: Lesson, answers: Mapping[str, str], hidden: bool) -> NotebookNode:
+    exercises = {item.id: item for item in lesson.exercises}
+    if unknown := set(answers) - set(exercises):
+        raise LookupError(f"{lesson.name} has no exercise {sorted(unknown)}")
+    cells = []
+    for number, cell in enumerate(read_lesson(lesson)):
+        cell_id = f"{lesson.slug}-{number}"
+        if cell.exercise is None:
+            cells.append(_cell(cell, cell_id))
+            continue
+        item = exercises[cell.exercise]
+        if cell.role == "task":
+            cells.append(_cell(Cell("text", _heading(lesson, item) + cell.source), cell_id))
+            continue
+        cells.append(_answer_cell(item, answers.get(item.id, cell.source)))
+        if item.kind != "written":
+            cells.append(_check_cell(item, hidden))
+    return _notebook(cells, {"format": FORMAT, "lesson": lesson.name})
+
+
+def _heading(lesson: Lesson, item: Exercise) -> str:
+    number = lesson.exercises.index(item) + 1
+    points = "1 point" if item.points == 1 else f"{item.points} points"
+    return f"### Exercise {number}: {item.title}\n\n*{points}, about {item.minutes} minutes*\n\n"
+
+
+def _answer_cell(item: Exercise, source: str) -> NotebookNode:
+    if item.kind == "written":
+        return _graded(item, "answer", source, grade=True, solution=True, points=item.points)
+    label = f"# Answer: {item.id}\n"
+    return _graded(item, "answer", label + source.removeprefix(label), solution=True)
+
+
+def _check_cell(item: Exercise, hidden: bool) -> NotebookNode:
+    source = f'ex = dp_lessons.exercise("{item.id}")\nex.check({item.answer})'
+    if hidden:
+        source += (
+            "\n### BEGIN HIDDEN TESTS\nimport autograder.hidden\n\n"
+            f'autograder.hidden.require("{item.id}", {item.answer})\n### END HIDDEN TESTS'
+        )
+    return _graded(item, "check", source, grade=True, locked=True, points=item.points)
+
+
+def _graded(item: Exercise, role: str, source: str, **fields: Any) -> NotebookNode:
+    grade_id = f"{item.id.replace('/', '-')}-{role}"
+    flags = {"grade": False, "locked": False, "solution": False, "task": False}
+    metadata = {
+        "dp_lessons": {"role": role, "exercise": item.id},
+        "nbgrader": {"grade_id": grade_id, "schema_version": 3, **flags, **fields},
+    }
+    new = new_markdown_cell if item.kind == "written" else new_code_cell
+    return new(source, id=grade_id, metadata=metadata)
+
+
+def _cell(cell: Cell, cell_id: str) -> NotebookNode:
+    new = new_markdown_cell if cell.role == "text" else new_code_cell
+    source = IMPORT_GUARD if cell.source == "import dp_lessons" else cell.source
+    return new(source, id=cell_id, metadata={"dp_lessons": {"role": cell.role}})
+
+
+def _notebook(cells: list[NotebookNode], about: dict[str, Any]) -> NotebookNode:
+    kernel = {"name": "python3", "display_name": "Python 3 (ipykernel)", "language": "python"}
+    metadata = {"kernelspec": kernel, "language_info": {"name": "python"}, "dp_lessons": about}
+    return new_notebook(cells=cells, metadata=metadata)

@@ -1,0 +1,82 @@
+"""Reads a lesson's source (jupytext percent format), refusing whatever would go unnoticed.
+
+A code cell's header gives its role: none for a demonstration, `role="setup"` for imports and
+definitions, `answer="<exercise id>"` for a starter. `task="<exercise id>"` marks the text that
+sets an exercise. A cell that only imports from `dp_lessons.lessons` and has `listing=true` is
+replaced by the source of what it imports, so that a broken model is written once.
+"""
+
+import ast
+import inspect
+import re
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+
+import jupytext
+
+from dp_lessons.exercises import Lesson
+
+
+class SourceError(ValueError):
+    """A lesson's source is malformed."""
+
+
+@dataclass(frozen=True)
+class Cell:
+    role: str  # "text", "task", "setup", "demo" or "answer"
+    source: str
+    exercise: str | None = None
+
+
+def source_folder() -> Path:
+    installed = Path(__file__).parent / "_source"
+    return installed if installed.is_dir() else Path(__file__).parents[2] / "course" / "source"
+
+
+def read_lesson(lesson: Lesson) -> list[Cell]:
+    path = source_folder() / f"{lesson.name}.py"
+    cells = read_cells(path)
+    found = [(cell.role, cell.exercise) for cell in cells if cell.exercise]
+    expected = [(role, item.id) for item in lesson.exercises for role in ("task", "answer")]
+    if found != expected:
+        raise SourceError(
+            f"{path.name} must have a task cell and then an answer cell for each exercise, in the "
+            f"order of its LESSON. Expected {expected}, found {found}"
+        )
+    return cells
+
+
+def read_cells(path: Path) -> list[Cell]:
+    # Without comment_magics=False, a comment such as "# why?" would turn into code.
+    form = {"extension": ".py", "format_name": "percent", "comment_magics": False}
+    cells = []
+    for cell in jupytext.reads(path.read_text(encoding="utf-8"), form).cells:
+        header = {k: v for k, v in cell.metadata.items() if k != "lines_to_next_cell"}
+        source = _listing(cell.source) if header.pop("listing", False) else cell.source.strip()
+        match cell.cell_type, list(header.items()):
+            case "markdown", []:
+                cells.append(Cell("text", source))
+            case "markdown", [("task", str(exercise))]:
+                cells.append(Cell("task", source, exercise))
+            case _, [("answer", str(exercise))]:
+                cells.append(Cell("answer", source, exercise))
+            case "code", [("role", "setup")]:
+                cells.append(Cell("setup", source))
+            case "code", []:
+                cells.append(Cell("demo", source))
+            case _:
+                raise SourceError(f"{path.name}: cannot read the cell header {header}")
+    return cells
+
+
+def _listing(source: str) -> str:
+    parts = []
+    for statement in ast.parse(source).body:
+        if not isinstance(statement, ast.ImportFrom) or statement.module is None:
+            raise SourceError(f"A listing cell may hold only 'from ... import ...': {source!r}")
+        module = import_module(statement.module)
+        for alias in statement.names:
+            text = inspect.getsource(getattr(module, alias.name))
+            parts.append(re.sub(rf"\b{alias.name}\b", alias.asname or alias.name, text).strip())
+    return "\n\n\n".join(parts)

@@ -1,0 +1,175 @@
+# %% [markdown]
+# # 00 · How DataParallel works
+#
+# `model = nn.DataParallel(model)`: one line, and your model runs on every GPU. It is so little to
+# type that few people ask what it does. Every bug in this course follows from the answer, and the
+# answer fits in four words: **scatter, replicate, apply, gather**.
+#
+# First, some honesty. **PyTorch recommends `DistributedDataParallel` (DDP)**, even on one machine,
+# and lesson 09 takes you there. But DataParallel is not deprecated (as of torch 2.15), a great deal
+# of research code uses it, and its failures show you what a `Module` really is.
+
+# %% role="setup"
+import dp_lessons
+
+# %% role="setup"
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import gather, parallel_apply, replicate, scatter
+
+dp_lessons.use_gpus(2)
+
+# %% [markdown]
+# That line says whether your GPUs are real or simulated. Either way, everything below is ordinary
+# PyTorch, and DataParallel is the one that torch ships.
+#
+# ## One call
+#
+# This module notes what it is given. **Predict:** we call it once with 6 rows. How many times does
+# `forward` run?
+
+
+# %% role="setup"
+class Reporter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(3, 2)
+        self.notes = []
+
+    def forward(self, x):
+        self.notes.append(f"{len(x)} rows on {x.device}, weight on {self.linear.weight.device}")
+        return self.linear(x)
+
+
+# %%
+model = Reporter().cuda()
+wrapped = nn.DataParallel(model, device_ids=[0, 1])
+out = wrapped(torch.randn(6, 3).cuda())
+
+print(*sorted(model.notes), sep="\n")
+print(f"output: {tuple(out.shape)} on {out.device}")
+
+# %% [markdown]
+# Twice, at the same time, in two threads. `dp_lessons.trace` makes one real call and draws it, with
+# one lane for each GPU. You will be reading these pictures all through the course.
+
+# %%
+wrapped = nn.DataParallel(nn.Linear(3, 2).cuda(), device_ids=[0, 1])
+dp_lessons.trace(wrapped, torch.randn(6, 3).cuda())
+
+# %% [markdown]
+# 1. **Scatter** cuts every tensor argument along dimension 0 into *shards*, one for each GPU.
+# 2. **Replicate** builds a *replica* of your module on each GPU. It does so on every call.
+# 3. **Apply** runs each replica on its shard, each in a thread.
+# 4. **Gather** joins the outputs on the first GPU. The replicas are thrown away.
+#
+# All four are differentiable, so `backward()` adds up every replica's gradients in your module.
+#
+# ## Scatter
+#
+# Shards are cut by `Tensor.chunk`: each gets `rows / GPUs` rows, **rounded up**, until the rows run
+# out.
+#
+# Here is your first exercise. Edit the first cell, run it, then run the check under it. If you are
+# stuck, the check offers hints.
+
+# %% [markdown] task="how-dataparallel-works/shards"
+# Replace each `...` with the list of shard sizes. For 6 rows on 2 GPUs it would be `[3, 3]`. Leave out
+# any GPU that gets nothing.
+
+# %% answer="how-dataparallel-works/shards"
+shards = {
+    "7 rows on 2 GPUs": ...,
+    "8 rows on 3 GPUs": ...,
+    "5 rows on 4 GPUs": ...,
+    "9 rows on 4 GPUs": ...,
+}
+
+# %% [markdown]
+# To see one of those, we borrow four simulated GPUs for the length of a `with` block.
+
+# %%
+with dp_lessons.simulated_gpus(4):
+    picture = dp_lessons.trace(nn.DataParallel(nn.Linear(3, 2).cuda()), torch.randn(5, 3).cuda())
+picture
+
+# %% [markdown]
+# Shards can be uneven, and a GPU can go without even when there are more rows than GPUs. The last
+# batch of an epoch finds this out for you.
+#
+# ## Replicate
+#
+# A replica is built on every call, so it is built as cheaply as possible.
+
+# %% role="setup" listing=true
+from dp_lessons.lessons.how_dataparallel_works import Belongings
+
+# %% [markdown] task="how-dataparallel-works/replicas"
+# `Belongings().cuda()` is replicated on GPUs 0 and 1. For each attribute, say `"shared"` if the
+# replica uses the same memory as the original, and `"copied"` if it has its own.
+
+# %% answer="how-dataparallel-works/replicas"
+replica_has = {
+    "weight on replica 0": ...,
+    "weight on replica 1": ...,
+    "buffer on replica 0": ...,
+    "buffer on replica 1": ...,
+    "plain_tensor on replica 1": ...,
+    "plain_list on replica 1": ...,
+}
+
+# %%
+original = Belongings().cuda()
+for i, replica in enumerate(replicate(original, [0, 1])):
+    for name in ["weight", "buffer", "plain_tensor"]:
+        mine, theirs = getattr(original, name), getattr(replica, name)
+        same = mine.data_ptr() == theirs.data_ptr()
+        print(f"replica {i}  {name:13} on {theirs.device!s:7} {'shared' if same else 'copied'}")
+
+# %% [markdown]
+# Look at where `plain_tensor` is. That is lesson 01.
+#
+# ## All four steps
+#
+# The steps are public functions, imported above:
+#
+# | Call | Returns |
+# |:--|:--|
+# | `scatter(x, device_ids)` | The shards |
+# | `replicate(module, device_ids)` | One replica for each id |
+# | `parallel_apply(replicas, shards, devices=device_ids)` | The outputs; all three must be equally long |
+# | `gather(outputs, device_id)` | One tensor, on that GPU |
+
+# %% [markdown] task="how-dataparallel-works/by-hand"
+# Use those four to return what `nn.DataParallel(module, device_ids)(x)` would: the same values and
+# gradients, from the same shards, on the same GPU. `module` and `x` are already on `device_ids[0]`.
+# It must work for any list of GPUs, in any order, and any number of rows.
+
+
+# %% answer="how-dataparallel-works/by-hand"
+def my_data_parallel(module, x, device_ids):
+    raise NotImplementedError
+
+
+# %% [markdown]
+# ## Why your tests did not catch it
+#
+# **Predict:** with `device_ids=[0]`, is `self` inside `forward` your module or a replica?
+
+# %%
+for device_ids in ([0], [0, 1]):
+    model, selves = nn.Linear(3, 2).cuda(), []
+    model.register_forward_pre_hook(lambda module, args, selves=selves: selves.append(module))
+    nn.DataParallel(model, device_ids)(torch.randn(6, 3).cuda())
+    print(device_ids, ["your module" if each is model else "a replica" for each in selves])
+
+# %% [markdown]
+# With one GPU, or none, DataParallel just calls your module. That is why so many bug reports begin
+# "it works on my machine".
+#
+# ## Remember
+#
+# Every call **scatters** the tensor arguments, **replicates** the module, **applies** the replicas in
+# threads and **gathers** what they return. When something breaks, ask which of the four it broke in.
+#
+# Next: [01 · Unmoved attributes](01_unmoved_attributes.ipynb)

@@ -1,0 +1,186 @@
+# %% [markdown]
+# # 03 · KeyError on replicate
+#
+# Someone wanted their optimizer to see only the trainable parameters, and overrode `parameters()`
+# to say so. It worked for months. Then came a second GPU, two different exceptions, and a thread
+# eleven posts long.
+
+# %% role="setup"
+import dp_lessons
+
+# %% role="setup"
+from collections.abc import Iterable, Iterator
+
+import matplotlib.pyplot as plt
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+dp_lessons.use_gpus(2)
+
+# %% [markdown]
+# ## A red herring
+#
+# The first post had a cut-down model like this one. **Predict:** what does it raise, and is
+# DataParallel to blame?
+
+
+# %%
+class CutDown(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(3, 3)
+
+    def parameters(self):
+        return (p for p in super().parameters() if p.requires_grad)
+
+
+x = torch.randn(8, 3).cuda()
+with dp_lessons.expect_error(NotImplementedError):
+    nn.DataParallel(CutDown().cuda(), device_ids=[0, 1])(x)
+
+# %% [markdown]
+# In cutting it down, the author had cut `forward`. It took six posts to notice. The first question
+# for any multi-GPU bug is **does it fail on one device too?**, and it is the first that `diagnose`
+# asks.
+
+# %%
+dp_lessons.diagnose(CutDown(), (x,))
+
+# %% [markdown]
+# ## The real symptom
+
+# %% role="setup" listing=true
+from dp_lessons.lessons.keyerror_on_replicate import ForumNet
+
+# %% [markdown]
+# **Predict:** this one runs on one GPU. On two, in which of the four steps will it stop?
+
+# %%
+torch.manual_seed(0)
+net = ForumNet(3).cuda()
+wrapped = nn.DataParallel(net, device_ids=[0, 1])
+print("one GPU:", net(x).shape)
+
+with dp_lessons.expect_error(KeyError):
+    wrapped(x)
+
+# %% [markdown]
+# A `KeyError` whose key is a matrix. There is no "in replica 0" this time: no replica was ever finished.
+#
+# ## Look inside
+
+# %%
+dp_lessons.trace(wrapped, x)
+
+# %% [markdown]
+# `replicate` goes over your model twice. First it calls `parameters()` on the module you wrapped, and
+# copies what that yields to every GPU. Then it walks through each submodule's own register and looks
+# up the copy of each parameter. The frozen ones are in the register and were never copied.
+
+# %% [markdown] task="keyerror-on-replicate/when"
+# `ForumNet` is wrapped and called in four more settings. For each, say `"runs"` or `"KeyError"`. The
+# last is `nn.DataParallel(nn.Sequential(ForumNet(3)))`.
+
+# %% answer="keyerror-on-replicate/when"
+outcome = {
+    "nothing frozen, 2 GPUs": ...,
+    "frozen, 1 GPU": ...,
+    "frozen, 2 GPUs, a batch of 1 row": ...,
+    "frozen, 2 GPUs, inside nn.Sequential": ...,
+}
+
+# %% [markdown]
+# A parent never calls its children's `parameters()`, and the wrapper is a parent too. So once the
+# model is wrapped, the override no longer even does what it was written for:
+
+# %%
+print("net.parameters():    ", len(list(net.parameters())))
+print("wrapped.parameters():", len(list(wrapped.parameters())))
+
+# %% [markdown]
+# ## The fix
+#
+# The thread ends with the default changed to `only_trainable=False`. That ends the `KeyError`.
+# **Predict:** is `parameters()` now what every other module's is?
+
+# %%
+with dp_lessons.expect_error(TypeError):
+    net.parameters(recurse=False)  # as weight initialisers and sharding libraries call it
+
+# %% [markdown] task="keyerror-on-replicate/contract"
+# Repair the network, leaving the backbone frozen.
+#
+# - `parameters()` and `named_parameters()` behave as they do for any module, `recurse` included.
+# - A new method, `trainable_parameters()`, gives those that require gradients at the time of the call.
+
+# %% answer="keyerror-on-replicate/contract" listing=true
+from dp_lessons.lessons.keyerror_on_replicate import ForumNet as Net
+
+# %% [markdown]
+# ## Was the filter ever a good idea?
+#
+# A common recipe trains only the head at first, then thaws the backbone and trains everything.
+
+# %% role="setup" listing=true
+from dp_lessons.lessons.keyerror_on_replicate import TwoPart
+
+# %% [markdown] task="keyerror-on-replicate/freeze"
+# `wrapped` is a `TwoPart` in a DataParallel. The backbone should stay exactly as it is for the first
+# `frozen_steps` steps, and train from then on. This loop raises nothing and gets that wrong.
+#
+# Repair it. Keep the optimizer's settings, and do not lose the head's momentum at the thaw.
+
+
+# %% answer="keyerror-on-replicate/freeze"
+def fine_tune(wrapped, batches, frozen_steps):
+    backbone = wrapped.module.backbone
+    backbone.requires_grad_(False)
+    trainable = [p for p in wrapped.parameters() if p.requires_grad]
+    optimizer = torch.optim.SGD(trainable, lr=0.05, momentum=0.9, weight_decay=0.1)
+    for step, (x, y) in enumerate(batches):
+        if step == frozen_steps:
+            backbone.requires_grad_(True)
+        optimizer.zero_grad()
+        F.mse_loss(wrapped(x), y).backward()
+        optimizer.step()
+
+
+# %% [markdown]
+# This plots *your* `fine_tune`: how far each layer has moved from where it began. Once it is right,
+# the backbone's line lifts off at the thaw.
+
+# %%
+torch.manual_seed(0)
+model = TwoPart(3).cuda()
+start = {name: layer.weight.detach().clone() for name, layer in model.named_children()}
+moved = {name: [] for name in start}
+
+
+def note_movement(module, args):
+    for name, layer in model.named_children():
+        moved[name].append((layer.weight - start[name]).norm().item())
+
+
+wrapped = nn.DataParallel(model, device_ids=[0, 1])
+wrapped.register_forward_pre_hook(note_movement)
+inputs = torch.randn(30, 32, 3).cuda()
+fine_tune(wrapped, [(x, x[:, :1] - x[:, 1:2]) for x in inputs], frozen_steps=10)
+
+plt.figure(figsize=(6, 2.6))
+plt.plot(moved["head"], label="head")
+plt.plot(moved["backbone"], "--", label="backbone")
+plt.axvline(10, color="grey", linestyle=":", label="thaw")
+plt.xlabel("training step")
+plt.ylabel("distance from start")
+plt.legend()
+plt.show()
+
+# %% [markdown]
+# ## Remember
+#
+# `parameters()` is a promise to the rest of torch: *here is all of it*. Do not override it. Freeze with
+# `requires_grad_(False)`, give the optimizer everything that may ever train, and give your own filters
+# their own names.
+#
+# Next: [04 · Split arguments](04_split_args.ipynb)

@@ -1,0 +1,211 @@
+# %% [markdown]
+# # 05 · Tensor or Parameter
+#
+# Meta-learning again. MAML trains a model to *learn quickly*: take a gradient step on a few examples to
+# get "fast" weights, score those, and backpropagate through the step to the ordinary, "slow" weights.
+# So a layer needs two sets of weights at once.
+#
+# A popular trick hangs the fast weight on the slow one, as `weight.fast`. Someone tried it on two GPUs,
+# and their thread never got a working answer. You are going to write one.
+
+# %% role="setup"
+import dp_lessons
+
+# %% role="setup"
+from typing import Any
+
+import matplotlib.pyplot as plt
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.func import functional_call
+
+dp_lessons.use_gpus(2)
+
+# %% [markdown]
+# ## The symptom
+
+# %% role="setup" listing=true
+from dp_lessons.lessons.tensor_vs_parameter import ForumLinear
+
+# %% [markdown]
+# **Predict:** replica 0 shares its memory with the original. So will only replica 1 fail?
+
+# %%
+layer = ForumLinear(3, 2).cuda()
+layer.weight.fast, layer.bias.fast = 0.9 * layer.weight, 0.9 * layer.bias
+wrapped = nn.DataParallel(layer, device_ids=[0, 1])
+x = torch.randn(8, 3).cuda()
+
+with dp_lessons.expect_error(AttributeError):
+    wrapped(x)
+
+# %% [markdown]
+# `'Tensor' object`? We made a Parameter.
+#
+# ## Look inside
+
+# %% [markdown] task="tensor-vs-parameter/inspect"
+# A `ForumLinear` is replicated on 2 GPUs, with gradients on unless the line says otherwise. `True` or
+# `False`? It helps to ask how a gradient computed on GPU 1 gets back to your parameter.
+
+# %% answer="tensor-vs-parameter/inspect"
+facts = {
+    "replica 0's weight is a Parameter": ...,
+    "replica 1's weight has a grad_fn": ...,
+    "replica 1's parameters() yields something": ...,
+    "under no_grad, replica 0's weight has .fast": ...,
+    "under no_grad, replica 1's weight has .fast": ...,
+    "a deepcopy's weight has .fast": ...,
+}
+
+# %%
+for grad in (True, False):
+    with torch.set_grad_enabled(grad):
+        replicas = wrapped.replicate(layer, [0, 1])
+    for i, replica in enumerate(replicas):
+        w = replica.weight
+        print(
+            f"grad {'on ' if grad else 'off'}  replica {i}: {type(w).__name__:9}",
+            f".fast: {hasattr(w, 'fast')!s:5}  grad_fn: {w.grad_fn and w.grad_fn.name()}",
+        )
+
+# %%
+dp_lessons.trace(wrapped, x)
+
+# %% [markdown]
+# The thread asked whether replicas could be given real Parameters. They must not be: a Parameter is a
+# leaf of the graph, so gradients would stop there and be thrown away with the replica. A replica's
+# weight is the *output* of a differentiable copy. It has your values and none of your attributes.
+#
+# ## The fix
+#
+# Torch has a tool for running a module with other weights. It swaps them in by name for one call, and
+# gradients flow to whatever you passed:
+
+# %%
+plain = nn.Linear(3, 2).cuda()
+fast = {name: 0.9 * p for name, p in plain.named_parameters()}
+functional_call(plain, fast, (x,)).shape
+
+# %% [markdown]
+# **Predict:** so can we just do that to the wrapper?
+
+# %%
+with dp_lessons.expect_error(RuntimeError):
+    functional_call(
+        nn.DataParallel(plain, device_ids=[0, 1]),
+        {f"module.{name}": w for name, w in fast.items()},
+        (x,),
+    )
+
+# %% [markdown] task="tensor-vs-parameter/carry"
+# `model` is an `nn.Sequential` of `Linear` and `Tanh` layers on GPU 0, and `fast` maps each of its
+# parameters' names to a tensor. Return the output that those weights give, computed in the replicas of a
+# DataParallel over all GPUs.
+#
+# Gradients must reach the tensors in `fast`, it must also work under `no_grad`, and the model must be left
+# with the parameters and `state_dict()` it had. There are at least three good answers; rewrite as much as
+# you like.
+
+
+# %% answer="tensor-vs-parameter/carry"
+class WithFast(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x):
+        for layer in self.model:
+            if isinstance(layer, nn.Linear):
+                x = F.linear(x, layer.weight.fast, layer.bias.fast)
+            else:
+                x = layer(x)
+        return x
+
+
+def run_fast(model, fast, x):
+    for name, parameter in model.named_parameters():
+        parameter.fast = fast[name]
+    return nn.DataParallel(WithFast(model))(x)
+
+
+# %% [markdown]
+# ## The whole algorithm
+#
+# One MAML step adapts on a task's *support* examples and is scored on its *query* examples. There is a
+# trap in it: a version that ignores how the inner gradient depends on the weights gives exactly the same
+# **loss**. Only the meta-gradient differs.
+
+# %% [markdown] task="tensor-vs-parameter/maml"
+# This version uses one GPU, and is first order. Make both the support and the query pass run in replicas
+# on all GPUs, and make `maml_loss(...).backward()` give the exact, second-order gradient. Leave the model's
+# weights as they were. You may call your `run_fast`.
+
+
+# %% answer="tensor-vs-parameter/maml"
+def maml_loss(model, support, query, inner_lr):  # support and query are (x, y) pairs on GPU 0
+    slow = dict(model.named_parameters())
+    inner = F.mse_loss(model(support[0]), support[1])
+    grads = torch.autograd.grad(inner, list(slow.values()))
+    fast = {name: slow[name] - inner_lr * g for name, g in zip(slow, grads, strict=True)}
+    return F.mse_loss(functional_call(model, fast, (query[0],)), query[1])
+
+
+# %% [markdown]
+# ## Watch it learn to learn
+#
+# Each task is a sine wave with its own height and phase. We meta-train with *your* `maml_loss` for a few
+# seconds, then show the model ten points of a wave that it has never seen.
+
+
+# %%
+def sample(height, phase, points):
+    x = torch.rand(points, 1).cuda() * 6 - 3
+    return x, height * (x + phase).sin()
+
+
+torch.manual_seed(0)
+net = nn.Sequential(nn.Linear(1, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 1))
+net.cuda()
+optimizer = torch.optim.Adam(net.parameters(), lr=0.005)
+for _ in range(300):
+    task = 0.5 + 1.5 * torch.rand(1).item(), 6.28 * torch.rand(1).item()
+    optimizer.zero_grad()
+    maml_loss(net, sample(*task, 20), sample(*task, 20), inner_lr=0.05).backward()
+    optimizer.step()
+
+# %%
+grid = torch.linspace(-3, 3, 100).view(-1, 1)
+x_seen = torch.linspace(-2.7, 2.7, 10).view(-1, 1).cuda()
+y_seen = 1.5 * (x_seen + 1).sin()
+
+plt.figure(figsize=(7, 3))
+plt.plot(grid, 1.5 * (grid + 1).sin(), color="lightgrey", linewidth=5, label="the new wave")
+plt.plot(x_seen.cpu(), y_seen.cpu(), "k.", label="what it is shown")
+weights = dict(net.named_parameters())
+styles = {0: (":", "before adapting"), 1: ("--", "after 1 step"), 5: ("-", "after 5 steps")}
+for step in range(6):
+    if step in styles:
+        curve = functional_call(net, weights, (grid.cuda(),)).detach().cpu()
+        plt.plot(grid, curve, styles[step][0], label=styles[step][1])
+    loss = F.mse_loss(functional_call(net, weights, (x_seen,)), y_seen)
+    grads = torch.autograd.grad(loss, list(weights.values()))
+    weights = {name: w - 0.05 * g for (name, w), g in zip(weights.items(), grads, strict=True)}
+plt.legend(loc="center left", bbox_to_anchor=(1, 0.5))
+plt.show()
+
+# %% [markdown]
+# That makes five forum failures out of five. For the record, here is the answer that the thread never got:
+
+# %%
+dp_lessons.diagnose(layer, (x,))
+
+# %% [markdown]
+# ## Remember
+#
+# A replica's weights are **plain tensors**, fresh from a differentiable copy: no attributes of yours, and
+# nothing in `parameters()`. To run with other weights, send them by a road that keeps gradients (buffers,
+# arguments or `functional_call`), and check the **gradients**, not only the loss.
+#
+# Next: [06 · Gather](06_gather.ipynb)

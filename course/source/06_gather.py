@@ -1,0 +1,209 @@
+# %% [markdown]
+# # 06 · Gather
+#
+# GPU 0 keeps running out of memory, because every replica's logits are gathered there. The usual advice
+# is to compute the loss *inside* the model and return one number. You try it, and `backward()` refuses.
+
+# %% role="setup"
+import dp_lessons
+
+# %% role="setup"
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import matplotlib.pyplot as plt
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+dp_lessons.use_gpus(2)
+
+# %% [markdown]
+# ## The symptom
+
+# %% role="setup" listing=true
+from dp_lessons.lessons.gather import Returns
+
+# %% [markdown]
+# **Predict:** each replica returns the mean of its shard. What does the wrapper return?
+
+# %%
+x = torch.tensor([1.0, 1, 1, 6, 6], requires_grad=True).cuda()
+wrapped = nn.DataParallel(Returns(lambda shard: shard.mean()[None]), device_ids=[0, 1])
+loss = wrapped(x)
+print(loss)
+
+with dp_lessons.expect_error(RuntimeError):
+    loss.backward()
+
+# %% [markdown]
+# ## Look inside
+#
+# Gather does one thing: it joins tensors along dimension 0. It does not know that these are means, or sums,
+# or rows. (Given bare scalars it makes a vector of them too, with a warning.)
+
+# %%
+dp_lessons.trace(wrapped, x)
+
+# %% [markdown] task="gather/outputs"
+# `x` has shape `(6, 3)`, there are 2 GPUs, and `forward` returns each of these in turn. Give the shape that
+# comes back, as a tuple, or `"raises"`.
+
+# %% answer="gather/outputs"
+gathered = {
+    "x.sum()": ...,
+    "x.sum(0)": ...,
+    "x @ x.T": ...,
+    "x.sum().item()": ...,
+    "x.cpu()": ...,
+    "a dataclass holding x": ...,
+}
+
+# %% [markdown]
+# ## The fix that everyone uses
+#
+# Call `.mean()` on the vector. **Predict:** is that the mean of `[1, 1, 1, 6, 6]`?
+
+# %%
+print("mean of the batch:", x.mean().item())
+print("mean of the means:", loss.mean().item())
+
+# %% [markdown]
+# The shards were 3 and 2 rows long. With padded sequences it is worse, because even equal shards hold
+# different numbers of real tokens. Here is how much each token counts for, in a batch sorted by length:
+
+# %%
+lengths = torch.tensor([12, 11, 10, 9, 4, 3, 2, 1])
+real = (torch.arange(12) < lengths[:, None]).float()
+say = torch.cat([shard / shard.sum() / 2 for shard in real.chunk(2)]) * real.sum()
+
+plt.figure(figsize=(6.5, 2.8))
+plt.pcolormesh(say.where(real > 0, torch.nan), cmap="Oranges", vmin=0, edgecolors="white")
+plt.axhline(4, color="black", linestyle="--")
+plt.yticks([2, 6], [f"GPU 0: × {say[0, 0]:.2f}", f"GPU 1: × {say[4, 0]:.2f}"])
+plt.ylim(8, 0)
+plt.xlabel("token")
+plt.colorbar(label="weight (should be 1)")
+plt.show()
+
+# %% [markdown] task="gather/mean-loss"
+# Make `mean_loss` return the mean cross-entropy over the batch's real tokens, as one GPU would, with its
+# gradients. A target of `-100` marks padding, and a shard may hold nothing else. The logits must stay on
+# their GPUs: gather at most one number for each token.
+
+
+# %% answer="gather/mean-loss"
+class TokenLoss(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x, target):  # target: (rows, steps)
+        logits = self.model(x)  # (rows, steps, classes)
+        return F.cross_entropy(logits.flatten(0, 1), target.flatten())[None]
+
+
+def mean_loss(model, x, target):
+    return nn.DataParallel(TokenLoss(model))(x, target).mean()
+
+
+# %% [markdown]
+# ## What gather can open
+#
+# Tuples, named tuples, lists and dicts, with GPU tensors or `None` at the leaves. It treats anything else as
+# one more container, and says so in its own way:
+
+# %%
+with dp_lessons.expect_error(TypeError):
+    nn.DataParallel(Returns(lambda shard: shard.sum().item()), device_ids=[0, 1])(x)
+
+with dp_lessons.expect_error(AssertionError):
+    nn.DataParallel(Returns(lambda shard: shard.cpu()), device_ids=[0, 1])(x)
+
+# %% [markdown] task="gather/containers"
+# Make this classifier work under DataParallel. Callers must still be able to write `out.logits`,
+# `out.label` and `out.confidence`. All three become tensors with one entry (for `logits`, one row) for each
+# row of the batch, and `logits` keeps its gradient.
+
+
+# %% answer="gather/containers"
+@dataclass
+class Prediction:
+    logits: Tensor
+    label: Tensor
+    confidence: float
+
+
+class Classifier(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.linear = nn.Linear(width, 4)
+
+    def forward(self, x):
+        logits = self.linear(x)
+        confidence, label = logits.softmax(1).max(1)
+        return Prediction(logits, label.cpu(), confidence.mean().item())
+
+
+# %% [markdown]
+# ## Shapes that depend on the data
+#
+# To be joined along dimension 0, outputs must agree in every other dimension. **Predict:** this model trims
+# its shard to the longest sequence in it.
+
+# %%
+trim = Returns(lambda shard: shard[:, : int(shard.sum(1).max())])
+with dp_lessons.expect_error(RuntimeError):
+    nn.DataParallel(trim, device_ids=[0, 1])(real.cuda())
+
+# %% [markdown] task="gather/padding"
+# Repair this encoder. Its output has as many time steps as `x`, with zeros past each sequence's end, and
+# the GRU must never read the padding.
+
+
+# %% answer="gather/padding"
+class SequenceEncoder(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.gru = nn.GRU(width, 4, batch_first=True, bidirectional=True)
+
+    def forward(self, x, lengths):  # x: (rows, steps, width), lengths: (rows,)
+        packed = pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False)
+        out, _ = self.gru(packed)
+        return pad_packed_sequence(out, batch_first=True)[0]
+
+
+# %% [markdown]
+# ## Rows that need each other
+#
+# In a contrastive loss, row `i` of `a` has to pick out row `i` of `b` from among **all** the rows. With more
+# GPUs each row has fewer rivals, so the loss looks better while the model learns less.
+
+# %% [markdown] task="gather/contrastive"
+# Make the loss and its gradients equal those of one GPU, with the encoder still running on all of them.
+
+
+# %% answer="gather/contrastive"
+class PairLoss(nn.Module):
+    def __init__(self, encoder):
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, a, b):
+        scores = self.encoder(a) @ self.encoder(b).T
+        return F.cross_entropy(scores, torch.arange(len(a), device=a.device))
+
+
+def contrastive_loss(encoder, a, b):
+    return nn.DataParallel(PairLoss(encoder))(a, b).mean()
+
+
+# %% [markdown]
+# ## Remember
+#
+# Gather only **concatenates**. Return GPU tensors in plain containers, with shapes that agree. Return values
+# for each row, or sums and counts, and do the dividing and the comparing **after** the gather.
+#
+# Next: [07 · Replica identity](07_replica_identity.ipynb)

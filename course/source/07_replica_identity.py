@@ -1,0 +1,177 @@
+# %% [markdown]
+# # 07 · Replica identity
+#
+# One day in 2020, PyTorch 1.5 came out, and widely used language models began to fail on several GPUs with
+# a bare `StopIteration`. The line at fault was an idiom that everybody uses.
+
+# %% role="setup"
+import dp_lessons
+
+# %% role="setup"
+import torch
+from torch import Tensor, nn
+
+dp_lessons.use_gpus(2)
+
+# %% [markdown]
+# ## The symptom
+#
+# **Predict:** you saw in lesson 05 what a replica's `parameters()` yields. Which of these two models is in
+# more trouble?
+
+
+# %%
+class AsksForDevice(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.to(next(self.parameters()).device))
+
+
+class Penalised(nn.Linear):
+    def forward(self, x):
+        return x.new_zeros(1) + sum(p.square().sum() for p in self.parameters())
+
+
+torch.manual_seed(0)
+x = torch.randn(8, 3).cuda()
+with dp_lessons.expect_error(StopIteration):
+    nn.DataParallel(AsksForDevice(3, 2).cuda(), device_ids=[0, 1])(x)
+
+model = Penalised(3, 2).cuda()
+print("weight penalty on one GPU: ", model(x).tolist())
+print("weight penalty on two GPUs:", nn.DataParallel(model, device_ids=[0, 1])(x).tolist())
+
+# %% [markdown]
+# The second: it trains on, without its regulariser.
+#
+# ## Look inside
+#
+# A replica is a **different object** from your module. It starts as a shallow copy of your module's
+# attributes, and then its parameters, buffers and submodules are replaced. Nothing else is.
+
+# %% role="setup" listing=true
+from dp_lessons.lessons.replica_identity import Routes
+
+# %% [markdown] task="replica-identity/whose"
+# `self` is replica 1. Does each expression give the `"replica"`'s layer or the `"original"`'s?
+
+# %% answer="replica-identity/whose"
+reaches = {
+    "self.find()": ...,
+    "self.method()": ...,
+    "self.closure()": ...,
+    "self.function(self)": ...,
+    "self.listed[0]": ...,
+}
+
+# %% [markdown]
+# Replica 0 gets away with using the original's layer, which is on the right GPU. Replica 1 does not:
+
+
+# %%
+class TakesAShortCut(Routes):
+    def forward(self, x):
+        return self.method()(x)
+
+
+dp_lessons.trace(nn.DataParallel(TakesAShortCut().cuda(), device_ids=[0, 1]), x)
+
+# %% [markdown]
+# ## Three small repairs
+
+# %% [markdown] task="replica-identity/parameters"
+# This model takes `uint8` pixels and converts them to its own dtype. Make it work under DataParallel, both
+# as it is and after `.double()`.
+
+
+# %% answer="replica-identity/parameters"
+class PixelNet(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.linear = nn.Linear(width, 2)
+
+    def forward(self, pixels):
+        return self.linear(pixels.to(next(self.parameters()).dtype) / 255)
+
+
+# %% [markdown] task="replica-identity/bound-method"
+# `mode` is `"add"` or `"gate"`. Keep both working, with each replica using its own `linear`.
+
+
+# %% answer="replica-identity/bound-method"
+class Mixer(nn.Module):
+    def __init__(self, width, mode):
+        super().__init__()
+        self.linear = nn.Linear(width, width)
+        self.mix = {"add": self.add, "gate": self.gate}[mode]
+
+    def add(self, x):
+        return x + self.linear(x)
+
+    def gate(self, x):
+        return x * self.linear(x).sigmoid()
+
+    def forward(self, x):
+        return self.mix(x)
+
+
+# %% [markdown] task="replica-identity/plain-list"
+# Make this stack run under DataParallel, with all of its weights in `parameters()`.
+
+
+# %% answer="replica-identity/plain-list"
+class Stack(nn.Module):
+    def __init__(self, width, depth):
+        super().__init__()
+        self.layers = [nn.Linear(width, width) for _ in range(depth)]
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = x + layer(x).tanh()
+        return x
+
+
+# %% [markdown]
+# ## One hook, many callers
+#
+# Hooks are shared too, and so is whatever they write to. **Predict:** what shape is saved for a batch of 8?
+
+# %%
+net = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 2)).cuda()
+saved = {}
+handle = net[1].register_forward_hook(lambda module, args, output: saved.update(features=output))
+nn.DataParallel(net, device_ids=[0, 1])(x)
+handle.remove()
+
+print(tuple(saved["features"].shape), "on", saved["features"].device)
+
+# %% [markdown]
+# Half the batch. *Which* half depends on which thread finished last. If the model is yours, return the
+# features from `forward` and let gather sort it out. Often it is not yours.
+
+# %% [markdown] task="replica-identity/hooks"
+# `layer` is somewhere inside `wrapped.module`, and runs once in each forward pass. Return its output for the
+# whole batch during one call of `wrapped(x)`: on GPU 0, with the rows in order and the gradients intact,
+# whichever replica finishes first. Leave no hook behind.
+
+
+# %% answer="replica-identity/hooks"
+def features_of(wrapped, layer, x):
+    seen = {}
+
+    def keep(module, args, output):
+        seen["features"] = output
+
+    handle = layer.register_forward_hook(keep)
+    wrapped(x)
+    handle.remove()
+    return seen["features"]
+
+
+# %% [markdown]
+# ## Remember
+#
+# Inside `forward`, reach weights **through `self`, by name, at call time**. A bound method, a closure or a
+# plain list made earlier still points at the original, and `parameters()` is empty. Whatever is not
+# replicated is **shared between threads**.
+#
+# Next: [08 · The wrapper and the batch axis](08_wrapper_and_batch_axis.ipynb)

@@ -1,0 +1,216 @@
+# %% [markdown]
+# # 10 · Capstone
+#
+# A message from a colleague, who is now on holiday:
+#
+# > The tagger was great on my workstation. On the two-GPU server it trains without any errors, but it is much
+# > worse. Probably the learning rate? Could you take a look?
+#
+# It is not the learning rate. This time nobody tells you what the bugs are, or how many.
+
+# %% role="setup"
+import dp_lessons
+
+# %% role="setup"
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib.pyplot as plt
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from dp_lessons.lessons.capstone import recordings
+
+dp_lessons.use_gpus(2)
+
+# %% [markdown]
+# ## The job
+#
+# Two sensors listen to a machine, and the model says at each moment whether it is idle, turning slowly or
+# turning fast. The sensors are on different scales, so each batch comes with a `gain` for each sensor. A batch
+# is sorted by length and padded, with `-100` as the padding's label.
+
+# %%
+x, labels, gain = recordings(8, seed=3)
+print(f"x {tuple(x.shape)}, labels {tuple(labels.shape)}, gain {gain.tolist()}")
+
+plt.figure(figsize=(7, 2.4))
+plt.plot(x[0, :, 0], label="sensor 0")
+plt.plot(x[0, :, 1], "--", label="sensor 1")
+for start in range(0, 48, 12):
+    plt.axvline(start - 0.5, color="lightgrey")
+    plt.text(start + 5.5, 3.1, ["idle", "slow", "fast"][labels[0, start]], ha="center")
+plt.ylim(-3.2, 3.9)
+plt.xlabel("time step")
+plt.legend(loc="center left", bbox_to_anchor=(1, 0.5))
+plt.show()
+
+# %% role="setup" listing=true
+from dp_lessons.lessons.capstone import InheritedTagger
+
+# %% [markdown]
+# ## The symptom
+
+
+# %% role="setup"
+def learning_curve(make, device_ids):
+    """Accuracy on held-out recordings, every 4 training steps."""
+    torch.manual_seed(0)
+    model = make().cuda()
+    run = nn.DataParallel(model, device_ids)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    x, labels, gain = (part.cuda() for part in recordings(64, seed=1000))
+    curve = {}
+    for step in range(81):
+        if step % 4 == 0:
+            with torch.no_grad():
+                guesses = model.eval().logits(x, gain).argmax(2)
+            curve[step] = ((guesses == labels).sum() / (labels != -100).sum()).item()
+        optimizer.zero_grad()
+        model.train().loss(run, *(part.cuda() for part in recordings(16, seed=step))).backward()
+        optimizer.step()
+    return curve
+
+
+def plot_curves(curves):
+    styles = [
+        {"color": "silver", "linewidth": 6},
+        {"color": "C3", "linestyle": "--"},
+        {"color": "C0"},
+    ]
+    plt.figure(figsize=(7, 3))
+    for (label, curve), style in zip(curves.items(), styles, strict=False):
+        plt.plot(list(curve), list(curve.values()), label=label, **style)
+    plt.xlabel("training step")
+    plt.ylabel("held-out accuracy")
+    plt.legend(loc="center left", bbox_to_anchor=(1, 0.5))
+    plt.show()
+
+
+# %%
+curves = {
+    "1 GPU": learning_curve(InheritedTagger, [0]),
+    "2 GPUs, as inherited": learning_curve(InheritedTagger, [0, 1]),
+}
+plot_curves(curves)
+
+# %% [markdown]
+# ## Triage
+#
+# Read the model first, and form your suspicions. Then see what the tools make of it. They can tell you what
+# happened inside one call; what `loss` does with the result is for you to judge.
+
+# %%
+dp_lessons.diagnose(InheritedTagger(), (x, labels, gain))
+
+# %% [markdown] task="capstone/triage"
+# For each method, say `True` if it makes training on 2 GPUs differ from training on one, and `False` if it is
+# innocent. The check says only how many you have wrong.
+
+# %% answer="capstone/triage"
+faulty = {
+    "calibrate": ...,
+    "embed": ...,
+    "fade": ...,
+    "block": ...,
+    "data_loss": ...,
+    "penalty": ...,
+}
+
+# %% [markdown] task="capstone/repair"
+# Override whatever you need, so that `model.loss(wrapped, x, labels, gain)` gives, step after step and on any
+# number of GPUs and rows, the loss and the gradients that `InheritedTagger` gives on one device. The layers must
+# run in the replicas.
+#
+# Keep the constructor's arguments and the parameters' names. In eval mode, `model.logits(x, gain)` must match
+# too, and must not advance the fade. What `forward` takes and returns is up to you. The check runs the model
+# after `.double()`.
+
+
+# %% answer="capstone/repair"
+class Tagger(InheritedTagger):
+    def forward(self, x, labels, gain):
+        return (self.data_loss(self.logits(x, gain), labels) + self.penalty())[None]
+
+    def loss(self, run, x, labels, gain):
+        return run(x, labels, gain).mean()
+
+
+# %% [markdown]
+# When your repair is right, its curve lies on top of the grey one. Until then it follows the red.
+
+# %%
+plot_curves({**curves, "2 GPUs, your Tagger": learning_curve(Tagger, [0, 1])})
+
+# %% [markdown]
+# ## Never again
+#
+# Curves are slow, and a small bug hides in them. A few steps and a subtraction make a test that you can put in
+# any project's CI, on simulated GPUs.
+
+# %% [markdown] task="capstone/match"
+# `model` is on GPU 0 and has a `loss(run, *batch)` method, like the tagger; the batches are on GPU 0 too. Train one
+# copy of it on one GPU and another under DataParallel on all GPUs, with one step of plain SGD at `lr=0.1` for each
+# batch. Return the largest absolute difference between the two `state_dict()`s. Leave `model` as it was.
+
+
+# %% answer="capstone/match"
+def training_gap(model, batches):
+    raise NotImplementedError
+
+
+# %%
+batches = [[part.cuda() for part in recordings(16, seed)] for seed in range(5)]
+try:
+    for make in (InheritedTagger, Tagger):
+        print(f"{make.__name__:16} {training_gap(make().cuda(), batches):.1e}")
+except NotImplementedError:
+    print("Finish training_gap, then run this cell again.")
+
+# %% [markdown]
+# ## And onwards
+#
+# **Predict:** had your colleague used DDP, how many of the faults would there have been?
+
+# %% [markdown] task="capstone/ddp"
+# `model` is an **unrepaired** `InheritedTagger`. `train_rank` runs in every rank, with its GPU chosen and the
+# process group joined. Every rank is given the same model and the same whole batches, on the CPU.
+#
+# Train the model in place under DDP, each rank on its equal share of the rows, so that it ends with the weights
+# that this one-GPU loop gives.
+
+
+# %% answer="capstone/ddp"
+def train_rank(model, batches):
+    model.cuda()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for x, labels, gain in batches:
+        optimizer.zero_grad()
+        model.loss(model, x.cuda(), labels.cuda(), gain.cuda()).backward()
+        optimizer.step()
+
+
+# %% [markdown] task="capstone/write-up"
+# Reply in about 100 words. Which fault did the most harm, and why did nothing raise? What test would have caught
+# it? What would still need care under DDP? Your instructor marks this one: double-click the cell below to write.
+
+# %% [markdown] answer="capstone/write-up"
+# *Your reply here.*
+
+# %% [markdown]
+# ## Remember
+#
+# A model that runs is not a model that works. Before you trust several GPUs, **train a few steps both ways and
+# compare**. When they differ, go through the four steps: what was cut, what was copied, what was written, and what
+# was joined.
+#
+# For your own models, from a terminal:
+#
+# ```
+# dp-lessons diagnose my_model.py:build    # build() returns (module, args, kwargs)
+# dp-lessons run --gpus 4 train.py
+# ```

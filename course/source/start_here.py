@@ -1,0 +1,40 @@
+# %% [markdown]
+# # Why PyTorch models break on several GPUs
+#
+# Your model works. You wrap it in `nn.DataParallel`, and it crashes, or worse, it does not. In this
+# course you meet each way that happens, look inside, and fix it. You need to have trained a model in
+# PyTorch before. You do not need a GPU: where there are too few, the devices are simulated, while
+# DataParallel itself is always the real one.
+#
+# Take the lessons in order. Each takes 30 to 45 minutes, and the capstone about an hour.
+#
+# {lessons}
+#
+# ## Your progress
+#
+# Run the two cells below (Shift+Enter) whenever you like.
+
+# %% role="setup"
+import dp_lessons
+
+# %%
+dp_lessons.status()
+
+# %% [markdown]
+# ## How it works
+#
+# Each exercise has a cell for your answer and, under it, a check. Edit the first, run both. Add cells
+# of your own wherever you like.
+#
+# | In a new cell, after a check | |
+# |:--|:--|
+# | `ex.hint()` | The next hint |
+# | `ex.picture()` | What DataParallel did with your answer |
+# | `ex.solution()` | The reference answer, unless your instructor has kept it back |
+#
+# | In a terminal, in this folder | |
+# |:--|:--|
+# | `dp-lessons status` | Your progress |
+# | `dp-lessons check 02` | Before handing in: runs the saved notebook afresh and counts the points |
+# | `dp-lessons reset 02` | A fresh copy of a lesson; your old one is kept |
+# | `dp-lessons doctor` | Versions, devices and a self-test, for when something seems broken |

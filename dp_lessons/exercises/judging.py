@@ -1,0 +1,129 @@
+"""Runs an exercise's test over its cases and turns the outcome into a verdict."""
+
+import contextlib
+import random
+import re
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from dp_lessons.exercises import errors, texts
+from dp_lessons.exercises.predictions import is_blank
+from dp_lessons.exercises.trial import Trial
+from dp_lessons.exercises.verdict import Case, Failure, Verdict
+from dp_lessons.exercises.watching import Intercepted, intercepting
+from dp_lessons.gpus import using_gpus
+
+if TYPE_CHECKING:
+    from dp_lessons.exercises.definition import Exercise
+    from dp_lessons.tracing import Trace
+
+# With none of the learner's code on the stack, these mean that our side is broken.
+_OUR_FAULTS = (NameError, ImportError, OSError)
+
+
+@dataclass(frozen=True)
+class Found:
+    failure: Failure
+    trial: Trial
+
+
+def judge(exercise: "Exercise", answer: Any, cases: Sequence[Case]) -> Verdict:
+    """Judge by behaviour. The starter is recognised only to word a failure more kindly."""
+    if exercise.kind == "predict" and is_blank(answer):
+        return _plain("not_attempted", "Not attempted: replace each ... with your prediction.")
+    found = first_failure(exercise, answer, cases)
+    if found is None:
+        return _plain("passed", f"Passed: {_praise(exercise, cases)}")
+    failure = found.failure
+    if exercise.kind != "predict" and texts.is_starter(exercise.starter, exercise.answer, answer):
+        message = "Not attempted: this is still the starter code."
+        if not failure.problem.endswith("NotImplementedError"):
+            message += f"\nAs it stands, {failure.detail}"
+        return _plain("not_attempted", message)
+    advice = f"\n{failure.mistake.advice}" if failure.mistake else ""
+    message = feedback = f"Not yet: {failure.detail}{advice}"
+    if found.trial.case.hidden:
+        feedback = (
+            "Not yet: the visible checks pass, but with another number of GPUs, other shapes or "
+            f"other values, {failure.problem}.{advice}"
+        )
+    return Verdict("failed", message, feedback, failure.mistake.label if failure.mistake else None)
+
+
+def first_failure(exercise: "Exercise", answer: Any, cases: Sequence[Case]) -> Found | None:
+    for case in cases:
+        trial = Trial(case)
+        if failure := _attempt(exercise, answer, trial):
+            return Found(failure, trial)
+    return None
+
+
+def last_call(exercise: "Exercise", answer: Any, failed: Trial) -> "Trace | None":
+    """Repeat a failed trial up to its last DataParallel call, and trace that call."""
+    try:
+        with intercepting(failed.watch.calls):
+            _attempt(exercise, answer, Trial(failed.case))
+    except Intercepted as stop:
+        return stop.trace
+    return None
+
+
+def _attempt(exercise: "Exercise", answer: Any, trial: Trial) -> Failure | None:
+    if exercise.test is None:
+        raise TypeError(f"{exercise.id} is a written answer, which an instructor marks")
+    with using_gpus(trial.gpus), _repeatable(trial.case), trial.watch:
+        try:
+            exercise.test(answer, trial)
+        except Failure as failure:
+            return failure
+        except (Exception, SystemExit) as error:
+            report = errors.summarise(error)
+            if isinstance(error, _OUR_FAULTS) and not report.lines:
+                raise
+            return _explain(exercise, report, trial)
+    return None
+
+
+def _explain(exercise: "Exercise", report: errors.Report, trial: Trial) -> Failure:
+    known = exercise.errors.items()
+    mistake = next((m for pattern, m in known if re.search(pattern, report.cause, re.S)), None)
+    problem = f"your answer raised {report.kind}"
+    return Failure(problem, f"{problem} {trial.context}:\n{report}", mistake)
+
+
+@contextlib.contextmanager
+def _repeatable(case: Case) -> Iterator[None]:
+    """The same conditions whatever the notebook did before, and no trace left afterwards."""
+    python_state, dtype = random.getstate(), torch.get_default_dtype()
+    with (
+        torch.random.fork_rng(range(case.gpus)),
+        torch.enable_grad(),
+        torch.cuda.device(0),
+        warnings.catch_warnings(action="ignore"),
+        contextlib.redirect_stderr(sys.stdout),  # nbgrader fails a cell that writes to stderr
+    ):
+        try:
+            random.seed(case.seed)
+            torch.manual_seed(case.seed)
+            torch.set_default_dtype(torch.float32)
+            yield
+        finally:
+            random.setstate(python_state)
+            torch.set_default_dtype(dtype)
+
+
+def _praise(exercise: "Exercise", cases: Sequence[Case]) -> str:
+    if exercise.kind == "predict":
+        return "every prediction is right."
+    *some, last = sorted({case.gpus for case in cases})
+    counts = f"{', '.join(map(str, some))} and {last}" if some else str(last)
+    return f"your answer holds on {counts} GPUs."
+
+
+def _plain(status: Any, message: str) -> Verdict:
+    return Verdict(status, message, message)

@@ -1,0 +1,79 @@
+"""Prediction exercises: a dict of guesses, compared with what happens when it is tried."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dp_lessons.exercises.trial import Trial, show
+from dp_lessons.exercises.verdict import Failure, Mistake
+from dp_lessons.gpus import using_gpus
+
+
+@dataclass(frozen=True)
+class Question:
+    """`observe` runs the experiment on `gpus` GPUs; `nudge` follows a wrong guess."""
+
+    observe: Callable[[], Any]
+    nudge: str
+    gpus: int = 2
+
+
+def predictions(
+    questions: Mapping[str, Question], choices: Sequence[Any] = (), reveal: bool = True
+) -> Callable[[Any, Trial], None]:
+    """A test for these questions. Without `reveal` it says only how many guesses are wrong."""
+
+    def test(answer: Any, trial: Trial) -> None:
+        if not isinstance(answer, Mapping):
+            _refuse(f"the answer should be the starter's dict, not a {type(answer).__name__}")
+        guesses = {key: _plain(answer.get(key, ...)) for key in questions}
+        for key, guess in guesses.items():
+            if guess is ...:
+                _refuse(f"there is no prediction for {key!r}")
+            if choices and guess not in map(_plain, choices):
+                allowed = " or ".join(map(repr, choices))
+                _refuse(f"{key!r} should be {allowed}, not {show(answer[key])}")
+        wrong = 0
+        for key, question in questions.items():
+            with using_gpus(question.gpus):
+                truth = question.observe()
+            if guesses[key] == _plain(truth):
+                continue
+            wrong += 1
+            if reveal:
+                detail = f"for {key!r} you predicted {show(answer[key])}; it is {show(truth)}."
+                mistake = Mistake(f"mispredicts {key}", question.nudge)
+                raise Failure(f"the prediction for {key!r} was wrong", detail, mistake)
+        if wrong:
+            _refuse(
+                f"{wrong} of your {len(questions)} answers {'is' if wrong == 1 else 'are'} wrong"
+            )
+
+    return test
+
+
+def raises(action: Callable[[], object], kind: type[Exception] = Exception) -> bool:
+    try:
+        action()
+    except kind:
+        return True
+    return False
+
+
+def is_blank(answer: Any) -> bool:
+    return answer is ... or (
+        isinstance(answer, Mapping) and all(guess is ... for guess in answer.values())
+    )
+
+
+def _plain(value: Any) -> Any:
+    """Lists, tuples and shapes are the same answer, and so are "CPU" and "cpu"."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _refuse(problem: str) -> None:
+    raise Failure(problem, f"{problem}.")

@@ -1,0 +1,74 @@
+"""Finds an exercise's starter and reference. Each is written once, elsewhere."""
+
+import functools
+import inspect
+import json
+import re
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+_PACKAGE = Path(__file__).parents[1]
+
+
+def notebook_folder() -> Path:
+    """The course's pristine notebooks: inside the package when installed, else in the checkout."""
+    installed = _PACKAGE / "_notebooks"
+    return installed if installed.is_dir() else _PACKAGE.parent / "course" / "notebooks"
+
+
+def lesson_stem(exercise_id: str) -> str:
+    """ "lost_buffers" for "lost-buffers/in-place": the name of its lesson's modules."""
+    return exercise_id.partition("/")[0].replace("-", "_")
+
+
+@functools.cache
+def starter(exercise_id: str) -> str:
+    for path in notebook_folder().glob(f"??_{lesson_stem(exercise_id)}.ipynb"):
+        for cell in json.loads(path.read_text(encoding="utf-8"))["cells"]:
+            if cell["metadata"]["dp_lessons"] == {"role": "answer", "exercise": exercise_id}:
+                return "".join(cell["source"])
+    raise LookupError(f"No notebook in {notebook_folder()} has the exercise {exercise_id}")
+
+
+def reference(exercise_id: str) -> str:
+    """The section `# %% <id>` of the lesson's module in `fixes`, read and not imported."""
+    path = _PACKAGE / "fixes" / f"{lesson_stem(exercise_id)}.py"
+    try:
+        text = path.read_text(encoding="utf-8")
+    except OSError:
+        raise LookupError(
+            "This edition of the course has no solutions. Try ex.hint(), or ask your instructor."
+        ) from None
+    section = re.search(rf"^# %% {re.escape(exercise_id)}\n(.*?)(?=^# %%|\Z)", text, re.M | re.S)
+    if section is None:
+        raise LookupError(f"{path} has no section '# %% {exercise_id}'")
+    return section[1].strip()
+
+
+def is_starter(source: str, name: str, answer: Any) -> bool:
+    """Whether `answer`, and the helpers defined beside it, still have the starter's bytecode."""
+    functions = _functions(answer)
+    if not functions:
+        return False
+    current = {**functions[0].__globals__, name: answer}
+    defined: dict[str, Any] = {}
+    try:
+        exec(compile(source, "<starter>", "exec", dont_inherit=True), current, defined)
+    except Exception:  # the notebook's imports are missing or changed, so this is no fresh one
+        return False
+    return all(_shape(value) == _shape(current.get(key)) for key, value in defined.items())
+
+
+def _functions(value: Any) -> list[Any]:
+    members = vars(value).values() if isinstance(value, type) else [value]
+    return [member for member in members if inspect.isfunction(member)]
+
+
+def _shape(value: Any) -> list[Any]:
+    return [(_fingerprint(f.__code__), repr(f.__defaults__)) for f in _functions(value)]
+
+
+def _fingerprint(code: CodeType) -> tuple[Any, ...]:
+    constants = [_fingerprint(c) if isinstance(c, CodeType) else c for c in code.co_consts]
+    return code.co_code, code.co_names, constants

@@ -1,0 +1,190 @@
+"""What a check is written with: inputs for one case, and assertions that explain themselves."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from dp_lessons.exercises.verdict import Case, Failure, Mistake
+from dp_lessons.exercises.watching import Run, Watch
+
+NOT_PARALLEL = Mistake(
+    "avoids DataParallel",
+    "One GPU hides these bugs rather than fixing them. The work has to happen in the replicas "
+    "of an nn.DataParallel over the GPUs, not in `.module` or with `device_ids=[0]`.",
+)
+NO_GRADIENT = Mistake(
+    "cuts the graph",
+    "Something on the way cut the graph. `.detach()`, `.data`, `.item()`, `torch.tensor(t)`, "
+    "`nn.Parameter(t)` and copying under `no_grad` all do; `.to(device)` does not.",
+)
+
+
+class Trial:
+    """One run of one check. Exactly `gpus` GPUs are visible while it lasts."""
+
+    def __init__(self, case: Case) -> None:
+        self.case = case
+        self.gpus, self.rows, self.width = case.gpus, case.rows, case.width
+        self.watch = Watch()
+        self._doing = ""
+        self._inputs = ""
+
+    @property
+    def context(self) -> str:
+        """Where the check has got to, as in "in step 2 on 3 GPUs, with x of shape (8, 4)"."""
+        place = "on 1 GPU" if self.gpus == 1 else f"on {self.gpus} GPUs"
+        if "on the CPU" in self._doing:
+            place = ""
+        return " ".join(filter(None, [self._doing, place])) + self._inputs
+
+    def now(self, doing: str = "", /, **inputs: Any) -> None:
+        """Name the step and the inputs that a failure from here on should mention."""
+        self._doing = doing
+        if inputs:
+            named = [
+                f"{name} of shape {tuple(value.shape)}"
+                if isinstance(value, Tensor)
+                else f"{name}={value!r}"
+                for name, value in inputs.items()
+            ]
+            self._inputs = ", with " + " and ".join(named)
+
+    def batch(self, *shape: int) -> Tensor:
+        """CPU rows whose mean and spread drift, so that no two shards look alike."""
+        shape = shape or (self.rows, self.width)
+        drift = torch.linspace(0, 1, shape[0]).view(-1, *[1] * (len(shape) - 1))
+        return torch.randn(shape) * (0.5 + drift) + 3 * drift - 1
+
+    def fail(self, problem: str, mistake: Mistake | None = None) -> NoReturn:
+        raise Failure(problem, f"{problem} {self.context}.", mistake)
+
+    def require(self, holds: object, problem: str, mistake: Mistake | None = None) -> None:
+        if not holds:
+            self.fail(problem, mistake)
+
+    def differs(
+        self, name: str, actual: Any, expected: Any, mistake: Mistake | None = None
+    ) -> NoReturn:
+        detail = f"{name} was {show(actual)} {self.context}; expected {show(expected)}."
+        raise Failure(f"{name} was wrong", detail, mistake)
+
+    def equal(self, name: str, actual: Any, expected: Any, mistake: Mistake | None = None) -> None:
+        if actual != expected:
+            self.differs(name, actual, expected, mistake)
+
+    def close(
+        self,
+        name: str,
+        actual: Any,
+        expected: Tensor,
+        known: Mapping[Mistake, Tensor] | None = None,
+        *,
+        otherwise: Mistake | None = None,
+        wrong_shape: Mistake | None = None,
+        tolerance: float | None = None,
+    ) -> None:
+        """Compare tensors. `known` holds the values that the usual mistakes would give."""
+        if not isinstance(actual, Tensor):
+            self.differs(name, actual, _Words(f"a tensor of shape {tuple(expected.shape)}"))
+        self.equal(f"the shape of {name}", tuple(actual.shape), tuple(expected.shape), wrong_shape)
+        if is_close(actual, expected, tolerance):
+            return
+        found = (m for m, value in (known or {}).items() if is_close(actual, value, tolerance))
+        actual, expected = actual.detach().cpu(), expected.detach().cpu()
+        if actual.dim() > 1:  # show the row that is furthest off
+            gaps = (actual.double() - expected.double()).abs().nan_to_num(torch.inf)
+            row = int(gaps.flatten(1).amax(1).argmax())
+            shown = f"row {row} of {name} was {show(actual[row])} {self.context}"
+            detail = f"{shown}; expected {show(expected[row])}."
+            raise Failure(f"{name} was wrong", detail, next(found, otherwise))
+        self.differs(name, actual, expected, next(found, otherwise))
+
+    def gradients(
+        self,
+        result: Tensor,
+        sources: Mapping[str, Tensor],
+        expected: Tensor,
+        twins: Mapping[str, Tensor],
+        otherwise: Mistake | None = None,
+    ) -> None:
+        """`result` must depend on each source as `expected` does on its twin."""
+        self.require(result.requires_grad, "the result had no gradient", NO_GRADIENT)
+        weights = torch.randn_like(expected)
+        wanted = torch.autograd.grad(expected, list(twins.values()), weights, retain_graph=True)
+        got = torch.autograd.grad(
+            result, list(sources.values()), weights.to(result), allow_unused=True
+        )
+        for name, actual, target in zip(sources, got, wanted, strict=True):
+            self.require(actual is not None, f"no gradient reached {name}", NO_GRADIENT)
+            self.close(f"the gradient of {name}", actual, target, otherwise=otherwise)
+
+    @contextlib.contextmanager
+    def parallel(
+        self, counts: Callable[[Run], bool] = lambda run: True, passes: int = 1
+    ) -> Iterator[None]:
+        """Several replicas must do the work of this block, `passes` times over.
+
+        `counts` picks the runs that are the work itself, so that an idle DataParallel beside
+        a single-device computation earns nothing.
+        """
+        start = len(self.watch.runs)
+        yield
+        runs = [run for run in self.watch.runs[start:] if counts(run)]
+        threads = [{run.thread for run in runs if run.gpu == gpu} for gpu in range(self.gpus)]
+        busy = sum(len(on_gpu) >= passes for on_gpu in threads)
+        if self.gpus > 1 and busy < 2:
+            what = "the work" if passes == 1 else "each pass"
+            self.fail(f"{what} did not run in several replicas", NOT_PARALLEL)
+
+    def call(self, model: nn.Module, *args: Any) -> Any:
+        """Move a model and its tensor arguments to GPU 0 and call it under DataParallel."""
+        moved = [arg.cuda() if isinstance(arg, Tensor) else arg for arg in args]
+        with self.parallel():
+            return nn.DataParallel(model.cuda())(*moved)
+
+
+def layers(kind: type[nn.Module]) -> Callable[[Run], bool]:
+    """For `Trial.parallel`: the work is a layer of this kind."""
+    return lambda run: isinstance(run.module, kind)
+
+
+def columns(count: int) -> Callable[[Run], bool]:
+    """For `Trial.parallel`: the work is whatever returns a tensor with this many columns."""
+    return lambda run: any(t.shape[-1:] == (count,) for t in tensors_in(run.output))
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def is_close(actual: Tensor, expected: Tensor, tolerance: float | None = None) -> bool:
+    limit = tolerance or (1e-9 if expected.dtype == torch.float64 else 1e-4)
+    a, b = (t.detach().cpu().double() for t in (actual, expected))
+    return a.shape == b.shape and torch.allclose(a, b, rtol=limit, atol=limit)
+
+
+class _Words(str):
+    """Text that `show` leaves unquoted."""
+
+
+@functools.singledispatch
+def show(value: Any) -> str:
+    """A value, short enough for one line."""
+    text = str(value) if isinstance(value, _Words) else repr(value)
+    return text if len(text) <= 200 else text[:200] + "..."
+
+
+@show.register
+def _(value: Tensor) -> str:
+    numbers = [f"{number:.5g}" for number in value.detach().flatten()[:6].tolist()]
+    if value.dim() == 0:
+        return numbers[0]
+    return f"[{', '.join(numbers)}{', ...' if value.numel() > 6 else ''}]"

@@ -1,0 +1,64 @@
+"""What goes into a check and what comes out, as plain data."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Status = Literal["passed", "failed", "not_attempted"]
+
+
+@dataclass(frozen=True)
+class Case:
+    """One setting in which a check tries an answer."""
+
+    gpus: int
+    rows: int
+    width: int
+    seed: int
+    hidden: bool = False
+
+
+@dataclass(frozen=True)
+class Mistake:
+    """A wrong fix that a check recognises: a label for class reports, advice for the learner."""
+
+    label: str
+    advice: str
+
+
+class Failure(BaseException):
+    """Ends a check. Not an Exception, so that an answer's own `except` cannot swallow it.
+
+    `problem` holds no input and no value, so it may be shown for a hidden case. `detail` does.
+    """
+
+    def __init__(self, problem: str, detail: str, mistake: Mistake | None = None) -> None:
+        super().__init__(detail)
+        self.problem = problem
+        self.detail = detail
+        self.mistake = mistake
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The result of checking one answer. True if it passed.
+
+    `feedback` is `message` less anything that would give a hidden case away.
+    """
+
+    status: Status
+    message: str
+    feedback: str
+    mistake: str | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.status == "passed"
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __str__(self) -> str:
+        return self.message
+
+    def _ipython_display_(self) -> None:
+        """Show nothing: `check` has, and nbgrader reads a cell's result as partial credit."""

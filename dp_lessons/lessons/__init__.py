@@ -1,0 +1,24 @@
+"""One module a lesson: its broken models, visible checks and hints. No answers."""
+
+import difflib
+import pkgutil
+from importlib import import_module
+
+from dp_lessons.exercises import Exercise, Lesson
+
+_MODULES = [info.name for info in pkgutil.iter_modules(__path__) if not info.name.startswith("_")]
+
+
+def all_lessons() -> tuple[Lesson, ...]:
+    """Every lesson, in the order of the course."""
+    lessons = [import_module(f"{__name__}.{name}").LESSON for name in _MODULES]
+    return tuple(sorted(lessons, key=lambda lesson: lesson.name))
+
+
+def exercise(exercise_id: str) -> Exercise:
+    """The exercise with an id such as "lost-buffers/in-place"."""
+    known = {item.id: item for lesson in all_lessons() for item in lesson.exercises}
+    if exercise_id not in known:
+        nearest = difflib.get_close_matches(str(exercise_id), known, n=3, cutoff=0)
+        raise LookupError(f"There is no exercise {exercise_id!r}. Nearest: {', '.join(nearest)}")
+    return known[exercise_id]

@@ -1,0 +1,156 @@
+"""Lesson 00: scatter, replicate, apply, gather."""
+
+import copy
+import inspect
+import traceback
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dp_lessons.exercises import Exercise, Lesson, Mistake, Question, predictions
+from dp_lessons.exercises.trial import Trial
+
+
+class Belongings(nn.Module):
+    """One of each thing that a module can own."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(3))
+        self.register_buffer("buffer", torch.ones(3))
+        self.plain_tensor = torch.ones(3)
+        self.plain_list = [1, 2, 3]
+
+
+class _Witness(nn.Linear):
+    """Notes which shards it and its replicas see, and whether torch's wrapper made them."""
+
+    def __init__(self, n_in: int, n_out: int) -> None:
+        super().__init__(n_in, n_out)
+        self.shards: dict[int, int] = {}
+        self.files: set[str] = set()
+
+    def modules(self, *args: Any, **kwargs: Any) -> Iterator[nn.Module]:
+        self.files.update(frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
+        return super().modules(*args, **kwargs)
+
+    def forward(self, input: Tensor) -> Tensor:
+        self.shards[input.get_device()] = len(input)
+        return super().forward(input)
+
+
+def _shards(rows: int) -> list[int]:
+    witness = _Witness(1, 1).cuda()
+    nn.DataParallel(witness)(torch.ones(rows, 1).cuda())
+    return [size for _, size in sorted(witness.shards.items())]
+
+
+def _relation(name: str, index: int) -> str:
+    module = Belongings().cuda()
+    mine, theirs = (
+        getattr(module, name),
+        getattr(nn.parallel.replicate(module, [0, 1])[index], name),
+    )
+    same = mine.data_ptr() == theirs.data_ptr() if isinstance(mine, Tensor) else mine is theirs
+    return "shared" if same else "copied"
+
+
+def _test_by_hand(run: Any, t: Trial) -> None:
+    forwards = list(range(t.gpus))
+    for rows, device_ids in [(t.rows, forwards), (t.gpus + 1, forwards), (t.rows, forwards[::-1])]:
+        twin = _Witness(t.width, 2)
+        module = copy.deepcopy(twin).cuda(device_ids[0])
+        x = t.batch(rows, t.width)
+        t.now(x=x, device_ids=device_ids)
+        out = run(module, x.cuda(device_ids[0]), list(device_ids))
+        advice = "Use the four steps themselves, not the wrapper that calls them."
+        borrowed = t.watch.calls or inspect.getfile(nn.DataParallel) in module.files
+        t.require(
+            not borrowed, "torch's own wrapper did the work", Mistake("calls the wrapper", advice)
+        )
+        expected = twin(x)
+        t.close("the output", out, expected)
+        sizes = {gpu: len(shard) for gpu, shard in zip(device_ids, x.chunk(t.gpus), strict=False)}
+        t.equal("the number of rows on each GPU", module.shards, sizes)
+        advice = "DataParallel gathers on the first GPU of the list, which need not be GPU 0."
+        home = f"cuda:{device_ids[0]}"
+        t.equal("the output's device", str(out.device), home, Mistake("gathers on GPU 0", advice))
+        t.gradients(out, {"the weight": module.weight}, expected, {"the weight": twin.weight})
+
+
+_CHUNK = "Shards hold ceil(rows / GPUs) rows each until the rows run out."
+_REGISTERED = "Parameters and buffers have to be on the replica's GPU. Where do they start?"
+_SHALLOW = "Apart from parameters, buffers and submodules, a replica is a shallow copy."
+
+LESSON = Lesson(
+    "00_how_dataparallel_works",
+    "How DataParallel works",
+    "Nothing yet: the four steps behind every call",
+    (
+        Exercise(
+            "how-dataparallel-works/shards",
+            "Predict the shards",
+            answer="shards",
+            kind="predict",
+            points=1,
+            minutes=3,
+            test=predictions(
+                {
+                    f"{rows} rows on {gpus} GPUs": Question(partial(_shards, rows), _CHUNK, gpus)
+                    for rows, gpus in [(7, 2), (8, 3), (5, 4), (9, 4)]
+                }
+            ),
+            hints=(
+                "Divide and round up: that is the size of a full shard.",
+                "Not every GPU gets one.",
+            ),
+        ),
+        Exercise(
+            "how-dataparallel-works/replicas",
+            "Shared or copied?",
+            answer="replica_has",
+            kind="predict",
+            points=1,
+            minutes=4,
+            test=predictions(
+                {
+                    f"{name} on replica {index}": Question(partial(_relation, name, index), nudge)
+                    for name, index, nudge in [
+                        ("weight", 0, _REGISTERED),
+                        ("weight", 1, _REGISTERED),
+                        ("buffer", 0, _REGISTERED),
+                        ("buffer", 1, _REGISTERED),
+                        ("plain_tensor", 1, _SHALLOW),
+                        ("plain_list", 1, _SHALLOW),
+                    ]
+                },
+                choices=("shared", "copied"),
+            ),
+            hints=(
+                "Torch copies only what it has to. What is already on the right GPU?",
+                "It can copy only what it knows about: parameters and buffers.",
+            ),
+        ),
+        Exercise(
+            "how-dataparallel-works/by-hand",
+            "Write DataParallel",
+            answer="my_data_parallel",
+            points=3,
+            minutes=12,
+            test=_test_by_hand,
+            errors={
+                "number of (modules|devices)|^AssertionError$": Mistake(
+                    "more replicas than shards",
+                    "Does every GPU always get a shard? Make only as many replicas as you need.",
+                )
+            },
+            hints=(
+                "Each step's result is the next one's input: shards, replicas, outputs, one tensor.",
+                "After scattering, `device_ids[:len(shards)]` are the GPUs that have work.",
+            ),
+        ),
+    ),
+)

@@ -1,0 +1,204 @@
+"""Lesson 03: torch relies on `parameters()` to list every parameter."""
+
+import copy
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dp_lessons.exercises import Exercise, Lesson, Mistake, Question, predictions, raises
+from dp_lessons.exercises.trial import Trial, layers
+
+
+class ForumNet(nn.Module):
+    """Leaves frozen parameters out, so that the optimizer never sees them."""
+
+    def __init__(self, width: int, frozen: bool = True) -> None:
+        super().__init__()
+        self.backbone = nn.Linear(width, width).requires_grad_(not frozen)
+        self.head = nn.Linear(width, 1)
+        self.gain = nn.Parameter(torch.ones(1))
+
+    def parameters(self, only_trainable: bool = True) -> Iterator[nn.Parameter]:
+        for parameter in super().parameters():
+            if parameter.requires_grad or not only_trainable:
+                yield parameter
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.gain * self.head(self.backbone(x).tanh())
+
+
+class TwoPart(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.backbone = nn.Linear(width, width)
+        self.head = nn.Linear(width, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.backbone(x).tanh())
+
+
+HIDES = Mistake(
+    "still hides parameters",
+    "`replicate` found a parameter that it was never told about. `parameters()` is built on "
+    "`named_parameters()`, so a filter in either one hides it.",
+)
+BREAKS_RECURSE = Mistake(
+    "breaks parameters(recurse=False)",
+    "This is the thread's fix. DataParallel is content, but other callers pass `recurse`. "
+    "Does `parameters` need overriding at all?",
+)
+
+
+def _outcome(frozen: bool = True, nested: bool = False, rows: int = 8) -> str:
+    net: nn.Module = ForumNet(3, frozen)
+    wrapped = nn.DataParallel((nn.Sequential(net) if nested else net).cuda())
+    return "KeyError" if raises(lambda: wrapped(torch.ones(rows, 3).cuda()), KeyError) else "runs"
+
+
+def _test_contract(make: Any, t: Trial) -> None:
+    net, x = make(t.width), t.batch()
+    t.now(x=x)
+    expected = net.gain * net.head(net.backbone(x).tanh())
+    t.close("the output", t.call(net, x), expected)
+    advice = "With nothing frozen the error goes away, and so does the point of the model."
+    t.require(
+        not net.backbone.weight.requires_grad,
+        "the backbone was not frozen",
+        Mistake("unfreezes", advice),
+    )
+    names = {id(net.gain): "gain"} | {
+        id(getattr(getattr(net, layer), part)): f"{layer}.{part}"
+        for layer in ("backbone", "head")
+        for part in ("weight", "bias")
+    }
+
+    def lists(call: str, found: Any, wanted: Any, mistake: Mistake | None = None) -> None:
+        t.equal(call, sorted(names.get(id(p), "?") for p in found), sorted(wanted), mistake)
+
+    lists("parameters()", net.parameters(), names.values(), HIDES)
+    lists("named_parameters()", dict(net.named_parameters()).values(), names.values(), HIDES)
+    lists("parameters(recurse=False)", net.parameters(recurse=False), ["gain"], BREAKS_RECURSE)
+    lists("parameters(False)", net.parameters(False), ["gain"], BREAKS_RECURSE)
+    lists(
+        "trainable_parameters()", net.trainable_parameters(), ["gain", "head.weight", "head.bias"]
+    )
+    t.now("after freezing the head and thawing the backbone")
+    net.head.requires_grad_(False)
+    net.backbone.requires_grad_(True)
+    now_trainable = ["gain", "backbone.weight", "backbone.bias"]
+    lists("trainable_parameters()", net.trainable_parameters(), now_trainable)
+    t.close("the output", t.call(net, x), expected)
+
+
+def _descend(model: TwoPart, batches: list[Any], thaw: int, forget: int = -1) -> dict[str, Tensor]:
+    """The weights that SGD with momentum and weight decay reaches, from its formula."""
+    model = copy.deepcopy(model)
+    velocity: dict[str, Tensor] = {}
+    for step, (x, y) in enumerate(batches):
+        if step == forget:
+            velocity.clear()
+        moving = {n: p for n, p in model.named_parameters() if step >= thaw or "head" in n}
+        slopes = torch.autograd.grad((model(x) - y).square().mean(), list(moving.values()))
+        for (name, weight), slope in zip(moving.items(), slopes, strict=True):
+            velocity[name] = 0.9 * velocity.get(name, 0.0) + slope + 0.1 * weight.detach()
+            weight.detach().sub_(0.05 * velocity[name])
+    return model.state_dict()
+
+
+def _test_freeze(fine_tune: Any, t: Trial) -> None:
+    model = TwoPart(t.width)
+    batches = [(t.batch(), t.batch(t.rows, 1)) for _ in range(4)]
+    frozen_steps = 1 + t.rows % 3
+    never = Mistake(
+        "backbone never trains",
+        "The backbone was thawed, but the optimizer holds only what it was given at the start.",
+    )
+    always = Mistake(
+        "backbone is never frozen",
+        "`requires_grad` belongs to tensors. On a module, use the method `requires_grad_(...)`.",
+    )
+    forgets = Mistake("new optimizer", "A new optimizer forgets the head's momentum.")
+    expected = _descend(model, batches, frozen_steps)
+    known = {
+        never: _descend(model, batches, len(batches)),
+        always: _descend(model, batches, 0),
+        forgets: _descend(model, batches, frozen_steps, forget=frozen_steps),
+    }
+    t.now("after 4 steps", x=batches[0][0], frozen_steps=frozen_steps)
+    with t.parallel(layers(TwoPart), passes=len(batches)):
+        on_gpu = [(x.cuda(), y.cuda()) for x, y in batches]
+        fine_tune(nn.DataParallel(model.cuda()), on_gpu, frozen_steps)
+    for name, value in model.state_dict().items():
+        t.close(name, value, expected[name], {m: state[name] for m, state in known.items()})
+
+
+LESSON = Lesson(
+    "03_keyerror_on_replicate",
+    "KeyError on replicate",
+    "`KeyError: Parameter containing: ...` after freezing a layer",
+    (
+        Exercise(
+            "keyerror-on-replicate/when",
+            "Predict when it fails",
+            answer="outcome",
+            kind="predict",
+            points=1,
+            minutes=5,
+            test=predictions(
+                {
+                    "nothing frozen, 2 GPUs": Question(
+                        partial(_outcome, frozen=False), "What does the override leave out then?"
+                    ),
+                    "frozen, 1 GPU": Question(_outcome, "Is anything replicated?", gpus=1),
+                    "frozen, 2 GPUs, a batch of 1 row": Question(
+                        partial(_outcome, rows=1),
+                        "The short cut is taken for one GPU in `device_ids`, not for one shard.",
+                    ),
+                    "frozen, 2 GPUs, inside nn.Sequential": Question(
+                        partial(_outcome, nested=True),
+                        "A parent lists its children's parameters without calling their method.",
+                    ),
+                },
+                choices=("runs", "KeyError"),
+            ),
+            hints=(
+                "It takes three things: replication, the override being called, and something "
+                "for it to hide.",
+                "`replicate` calls `parameters()` on the root module only.",
+            ),
+        ),
+        Exercise(
+            "keyerror-on-replicate/contract",
+            "Restore the contract",
+            answer="Net",
+            points=3,
+            minutes=7,
+            test=_test_contract,
+            errors={"^KeyError": HIDES, "keyword argument 'recurse'": BREAKS_RECURSE},
+            hints=(
+                "The filter is useful. Only its name is taken.",
+                "Leave `parameters` to `nn.Module`, and call it from a method of your own.",
+            ),
+        ),
+        Exercise(
+            "keyerror-on-replicate/freeze",
+            "Freeze, train, unfreeze",
+            answer="fine_tune",
+            points=4,
+            minutes=10,
+            test=_test_freeze,
+            errors={
+                "'DataParallel' object has no attribute": Mistake(
+                    "asks the wrapper", "Your model's layers are under `wrapped.module`."
+                )
+            },
+            hints=(
+                "Which parameters does the optimizer hold after the thaw?",
+                "What does an optimizer do with a parameter whose `.grad` is `None`?",
+            ),
+        ),
+    ),
+)

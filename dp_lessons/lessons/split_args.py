@@ -1,0 +1,220 @@
+"""Lesson 04: scatter cuts every tensor argument, whether or not it is a batch."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dp_lessons.exercises import Exercise, Lesson, Mistake, Question, predictions
+from dp_lessons.exercises.trial import Trial, columns, is_close, layers
+
+
+class ForumModel(nn.Module):
+    """A linear layer that uses the weights it is handed instead of its own."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.fc = nn.Linear(3, 4)
+
+    def forward(self, x: Tensor, params: list[Tensor]) -> Tensor:
+        weight, bias = params
+        return F.linear(x, weight, bias)
+
+
+class Scorer(nn.Module):
+    """Scores rows against a table, which arrives as one slice of a stack of copies."""
+
+    def forward(self, x: Tensor, tables: Tensor, normalize: bool = False) -> Tensor:
+        scores = x @ tables[0].T
+        return scores.softmax(1) if normalize else scores
+
+
+class _Unpacker(nn.Module):
+    def forward(self, x: Tensor, whole: Any) -> Tensor:
+        parts = whole.to(x.device)
+        (w1, b1), (w2, b2) = parts["layers"]
+        return parts["scale"] * F.linear(F.linear(x, w1, b1).tanh(), w2, b2) * parts["gain"]
+
+
+CUT = Mistake("weights are still cut", "Each replica got a part of the weights, not all of them.")
+DROPS_ROWS = Mistake(
+    "drops rows",
+    "Some argument gave fewer pieces than `x` did, and the shards without a partner were dropped. "
+    "Is a number of GPUs written into your code?",
+)
+NOT_MOVED = Mistake(
+    "not moved to the replica",
+    "Scatter left the object alone, so its tensors are still on GPU 0. Each replica has to move "
+    "them to its own GPU.",
+)
+
+
+def _shape(rows: int, outputs: int) -> tuple[int, ...]:
+    params = [torch.ones(outputs, 3).cuda(), torch.ones(outputs).cuda()]
+    return tuple(nn.DataParallel(ForumModel().cuda())(torch.ones(rows, 3).cuda(), params).shape)
+
+
+def _test_whole(linear: Any, t: Trial) -> None:
+    outputs = t.width + 1
+    for rows in (t.rows, t.gpus + 1):
+        twins = {"x": t.batch(rows, t.width), "weight": torch.randn(outputs, t.width)}
+        twins["bias"] = torch.randn(outputs)
+        given = {name: value.cuda().requires_grad_() for name, value in twins.items()}
+        expected = F.linear(*(value.requires_grad_() for value in twins.values()))
+        t.now(x=twins["x"], weight=twins["weight"])
+        with t.parallel(columns(outputs)):
+            with torch.random.fork_rng(range(t.gpus)):
+                out = linear(*given.values())
+            short = isinstance(out, Tensor) and len(out) < rows
+            if (
+                isinstance(out, Tensor)
+                and out.shape == expected.shape
+                and not is_close(out, expected)
+            ):
+                again = linear(given["x"], given["weight"] + 1, given["bias"])
+                advice = (
+                    "Other weights gave the same output. Use the ones passed in, not `self.fc`."
+                )
+                ignored = is_close(again, out)
+                t.require(
+                    not ignored, "the weights were ignored", Mistake("uses its own layer", advice)
+                )
+            t.close("the output", out, expected, wrong_shape=DROPS_ROWS if short else CUT)
+        t.gradients(out, given, expected, twins)
+
+
+def _test_short_batch(predict: Any, t: Trial) -> None:
+    table = torch.randn(5, t.width)
+    for rows in (t.rows, t.gpus + 1, 2, 1):
+        x = t.batch(rows, t.width)
+        t.now(x=x, table=table)
+        run = partial(predict, nn.DataParallel(Scorer()), x.cuda(), table.cuda())
+        if rows == 1:
+            out = run()
+        else:
+            with t.parallel(layers(Scorer)):
+                out = run()
+        advice = "The scores are right but raw: the flag has to reach `forward` somehow."
+        known = {Mistake("loses the flag", advice): x @ table.T}
+        t.close("the output", out, (x @ table.T).softmax(1), known)
+
+
+def _test_gradients(whole: Any, t: Trial) -> None:
+    shapes = {"w1": (4, t.width), "b1": (4,), "w2": (2, 4), "b2": (2,), "scale": ()}
+    twins = {name: torch.randn(shape, dtype=torch.float64) for name, shape in shapes.items()}
+    given = {name: value.cuda().requires_grad_() for name, value in twins.items()}
+    w1, b1, w2, b2, scale = given.values()
+    x = t.batch().double()
+    t.now(x=x)
+
+    # Tried in one thread first: under DataParallel, a wrapper that changes itself is a race.
+    lone = whole(w1)
+    moved = lone.to(torch.device("cpu"))
+    advice = "All replicas share this one object, at the same time. `to` must not change it."
+    t.require(lone.value is w1, "`to` changed the wrapper", Mistake("changes itself", advice))
+    t.require(isinstance(moved, Tensor) and moved.is_cpu, "`to` did not return the moved tensor")
+    for kind in (list, tuple):
+        value = {"layers": [kind([w1, b1]), kind([w2, b2])], "scale": scale, "gain": 2}
+        nested = whole(value).to(torch.device("cpu"))["layers"][0]
+        t.equal("the type of a moved container", type(nested), kind)
+    out = t.call(_Unpacker(), x, whole(value))
+
+    w1, b1, w2, b2, scale = (value.requires_grad_() for value in twins.values())
+    expected = scale * ((x @ w1.T + b1).tanh() @ w2.T + b2) * 2
+    t.close("the output", out, expected)
+    t.gradients(out, given, expected, twins)
+
+
+_COLUMNS = "The weight has one row for each output column, and it is cut like everything else."
+_ROWS = "Count the pieces of each argument. There are only as many replicas as the fewest pieces."
+
+LESSON = Lesson(
+    "04_split_args",
+    "Split arguments",
+    "The output has the wrong shape, or rows go missing",
+    (
+        Exercise(
+            "split-args/shapes",
+            "Predict the shapes",
+            answer="shapes",
+            kind="predict",
+            points=1,
+            minutes=5,
+            test=predictions(
+                {
+                    f"x ({rows}, 3), weight ({outputs}, 3), {gpus} GPUs": Question(
+                        partial(_shape, rows, outputs), nudge, gpus
+                    )
+                    for rows, outputs, gpus, nudge in [
+                        (12, 4, 4, _COLUMNS),
+                        (12, 6, 3, _COLUMNS),
+                        (12, 4, 3, _ROWS),
+                        (12, 1, 2, _ROWS),
+                    ]
+                }
+            ),
+            hints=(
+                "Work out the shards of `x` and of the weight separately, as in lesson 00.",
+                "The pieces are paired up with `zip`, which stops at the shortest.",
+            ),
+        ),
+        Exercise(
+            "split-args/whole",
+            "Pass the weights whole",
+            answer="parallel_linear",
+            points=3,
+            minutes=10,
+            test=_test_whole,
+            errors={"same device": NOT_MOVED, "invalid shape": CUT},
+            hints=(
+                "Scatter will cut dimension 0 whatever you do. Can you give it a dimension 0 that "
+                "is meant to be cut?",
+                "`weight.expand(n, -1, -1)` is a stack of `n` copies that costs no memory. What is "
+                "`n`, and what shape does each replica then get?",
+            ),
+        ),
+        Exercise(
+            "split-args/short-batch",
+            "The last batch of the epoch",
+            answer="predict",
+            points=2,
+            minutes=6,
+            test=_test_short_batch,
+            errors={
+                "missing .* required positional": Mistake(
+                    "keyword on a short batch",
+                    "A replica was started with keywords but no rows. Any keyword does that, even "
+                    "a flag.",
+                )
+            },
+            hints=(
+                "Positional arguments are zipped together and stop at the shortest. What happens "
+                "to keywords?",
+                "There are two keywords in the call.",
+            ),
+        ),
+        Exercise(
+            "split-args/gradients",
+            "A wrapper that gradients pass through",
+            answer="Whole",
+            points=4,
+            minutes=10,
+            test=_test_gradients,
+            errors={
+                "same device": NOT_MOVED,
+                "chunk expects": Mistake(
+                    "wrapper is a container",
+                    "Scatter looked inside your wrapper: it opens any tuple, list or dict, named "
+                    "tuples and subclasses included.",
+                ),
+            },
+            hints=(
+                "Is `.to(device)` differentiable by itself?",
+                "Write a function that calls itself: one branch each for a tensor, a dict, a list "
+                "or tuple, and anything else.",
+            ),
+        ),
+    ),
+)

@@ -1,0 +1,71 @@
+"""The course checks itself: starters fail, references pass, known answers get their due."""
+
+import pytest
+
+from autograder.answers import known_answers
+from autograder.hidden import judge
+from dp_lessons.exercises import judging
+from dp_lessons.lessons import all_lessons
+from tests.answering import CHECKED, EXERCISES, answer_from
+
+each_exercise = pytest.mark.parametrize("item", CHECKED, ids=lambda item: item.id)
+KNOWN = [(item, known) for item in CHECKED for known in known_answers(item.id)]
+
+
+def known(right):
+    chosen = [(item, answer) for item, answer in KNOWN if answer.right == right]
+    return pytest.mark.parametrize(
+        ("item", "answer"), chosen, ids=[f"{item.id}: {answer.name}" for item, answer in chosen]
+    )
+
+
+@each_exercise
+def test_the_starter_is_not_attempted(item):
+    verdict = judge(item.id, answer_from(item, item.starter))
+    assert verdict.status == "not_attempted", verdict.message
+
+
+@each_exercise
+def test_the_reference_passes(item):
+    verdict = judge(item.id, answer_from(item, item.reference()))
+    assert verdict.status == "passed", verdict.message
+
+
+@known(right=True)
+def test_another_right_answer_passes(item, answer):
+    verdict = judge(item.id, answer_from(item, answer.source))
+    assert verdict.status == "passed", verdict.message
+
+
+@known(right=False)
+def test_a_wrong_answer_fails_in_the_notebook_with_its_own_message(item, answer):
+    verdict = judging.judge(item, answer_from(item, answer.source), item.cases)
+    assert (verdict.status, verdict.mistake) == ("failed", answer.mistake), verdict.message
+    assert "NameError" not in verdict.message, "the known answer itself has a typo"
+
+
+@each_exercise
+def test_enough_answers_are_known(item):
+    verdicts = [answer.right for answer in known_answers(item.id)]
+    if item.kind == "predict":
+        assert verdicts.count(False) >= 1
+    else:
+        assert verdicts.count(False) >= 2
+        assert verdicts.count(True) >= 1
+
+
+@pytest.mark.parametrize("item", [e for e in CHECKED if e.kind != "ddp"], ids=lambda e: e.id)
+@pytest.mark.parametrize("junk", [None, 3, lambda *args, **kwargs: None])
+def test_junk_fails_without_raising(item, junk):
+    assert judge(item.id, junk).status == "failed"
+
+
+def test_the_course_is_whole():
+    lessons = all_lessons()
+    assert [int(lesson.name[:2]) for lesson in lessons] == list(range(11))
+    assert len({item.id for item in EXERCISES}) == len(EXERCISES) >= 40
+    for lesson in lessons:
+        assert len(lesson.exercises) >= 3
+        for item in lesson.exercises:
+            assert item.id.startswith(f"{lesson.slug}/")
+            assert len(item.hints) in (2, 3)
