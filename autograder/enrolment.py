@@ -19,62 +19,74 @@ class Enrolment:
 
 def enrol(handins: list[Handin], roster: Roster | None, known: list[Student]) -> Enrolment:
     """A student keeps the key of their first run, whatever roster or layout comes later."""
-    matches = _match(handins, roster.people if roster else [])
+    awaited = [student.person for student in known if not student.handles]
+    matches = _match(handins, roster.people if roster else awaited)
     register = _Register(known)
     by_key: dict[str, Handin] = {}
     for handin in handins:
         listed = matches.get(handin.handle)
-        person = _merged(Person(handin.name, canvas_id=handin.canvas_id), listed or Person())
-        student = register.find(handin.handle, person, by_name=bool(handin.moodle_id))
-        student = student or register.add(handin.handle)
-        register.update(student, person, handin.handle)
+        student = register.place(handin, listed)
         student.attention = ["Is not on the roster."] if roster and not listed else []
         if (first := by_key.setdefault(student.key, handin)) is not handin:
             first.files += handin.files
 
-    current = set(by_key)
     if roster:
-        absent = set(roster.people) - set(matches.values())
-        earlier = [student for student in known if student.key not in current]
-        stand_ins = [_as_handin(student) for student in earlier]
-        returning = _match(stand_ins, [person for person in roster.people if person in absent])
-        owners = {
-            returning.get(handin.handle): student
-            for handin, student in zip(stand_ins, earlier, strict=True)
-        }
-        for person in (person for person in roster.people if person in absent):
-            student = owners.get(person) or register.find("", person) or register.add(person.handle)
-            register.update(student, person)
-            current.add(student.key)
-    kept, dropped = [], []
+        present = set(matches.values())
+        absent = [person for person in roster.people if person not in present]
+        earlier = [_as_handin(s) for s in known if s.handles and s.key not in by_key]
+        returning = _match(earlier, absent)
+        handins_of = {returning.get(handin.handle): handin for handin in earlier}
+        for person in absent:
+            register.place(handins_of.get(person), person)
+    kept: list[Student] = []
+    dropped: list[Student] = []
     for student in sorted(register.students, key=lambda s: (s.key.casefold(), s.key)):
-        stays = roster is None or student.handles or student.key in current
+        stays = roster is None or student.handles or student.key in register.listed_as
         (kept if stays else dropped).append(student)
     return Enrolment(kept, by_key, dropped)
 
 
 def _as_handin(student: Student) -> Handin:
-    handle = student.handles[0] if student.handles else student.key
-    return Handin(handle, student.person.name, student.person.canvas_id)
+    return Handin(student.handles[0], student.person.name, student.person.canvas_id)
 
 
 class _Register:
     def __init__(self, known: list[Student]) -> None:
         self.students = list(known)
+        self.listed_as: dict[str, Person] = {}  # each student's roster row in this run
         self._by_handle = {handle: student for student in known for handle in student.handles}
         self._by_id = {alias: student for student in known for alias in _ids(student.person)}
+        self._awaited = {student.person: student for student in known if not student.handles}
         self._keys = {student.key.casefold() for student in known}
 
-    def find(self, handle: str, person: Person, by_name: bool = False) -> Student | None:
-        """`by_name`: the handle is only a name, which a namesake may have had last week."""
-        same_id = next((self._by_id[alias] for alias in _ids(person) if alias in self._by_id), None)
-        student = self._by_handle.get(handle)
-        if student and by_name and person.email and student.person.email not in ("", person.email):
-            return same_id
-        unclaimed = (s for s in self.students if not s.handles and _is_awaited(s, handle, person))
-        return student or same_id or _only(list(unclaimed))
+    def place(self, handin: Handin | None, listed: Person | None) -> Student:
+        """Find or add the student behind a hand-in, a roster row, or both."""
+        own = Person(handin.name, canvas_id=handin.canvas_id) if handin else Person()
+        person = replace(_merged(own, listed or Person()), moodle_id="")  # that changes each week
+        candidates = [
+            self._with_handle(handin, person),
+            *map(self._by_id.get, _ids(person)),
+            self._awaited.get(replace(listed, moodle_id="")) if listed else None,
+        ]
+        free = (s for s in candidates if s and self.listed_as.get(s.key, listed) == listed)
+        student = next(free, None) or self._add(handin.handle if handin else person.handle)
 
-    def add(self, handle: str) -> Student:
+        student.person = _merged(student.person, person)
+        self._by_id |= dict.fromkeys(_ids(person), student)
+        if listed:
+            self.listed_as[student.key] = listed
+        if handin and handin.handle not in student.handles:
+            student.handles.append(handin.handle)
+        return student
+
+    def _with_handle(self, handin: Handin | None, person: Person) -> Student | None:
+        student = self._by_handle.get(handin.handle) if handin else None
+        if student and handin and handin.moodle_id and person.email:
+            # Moodle's handle is only a name, which a namesake may have had last week.
+            return student if student.person.email in ("", person.email) else None
+        return student
+
+    def _add(self, handle: str) -> Student:
         key, number = handle, 1
         while key.casefold() in self._keys:
             number += 1
@@ -82,22 +94,6 @@ class _Register:
         self._keys.add(key.casefold())
         self.students.append(Student(key))
         return self.students[-1]
-
-    def update(self, student: Student, person: Person, handle: str = "") -> None:
-        student.person = _merged(student.person, replace(person, moodle_id=""))
-        self._by_id |= dict.fromkeys(_ids(person), student)
-        if handle and handle not in student.handles:
-            student.handles.append(handle)
-
-
-def _only(students: list[Student]) -> Student | None:
-    return students[0] if len(students) == 1 else None
-
-
-def _is_awaited(student: Student, handle: str, person: Person) -> bool:
-    """Whether this is late work from someone whom an earlier run's roster listed."""
-    same_name = bool(person.name) and person.name == student.person.name
-    return same_name or _code(handle) in set(_codes(student.person))
 
 
 def _merged(old: Person, new: Person) -> Person:

@@ -168,4 +168,5 @@ def _student(fields: dict[str, Any]) -> Student:
     for name, work in fields["lessons"].items():
         marks = {exercise: Mark(**mark) for exercise, mark in work.pop("marks").items()}
         fields["lessons"][name] = Work(marks, **work)
-    return Student(**fields | {"person": Person(**fields["person"])})
+    fields["person"] = Person(**fields["person"])
+    return Student(**fields)

@@ -80,7 +80,7 @@ def is_clutter(name: str) -> bool:
 
 def on_disk(path: Path, name: str) -> File:
     details = path.stat()
-    return File(PurePosixPath(name), details.st_size, details.st_mtime, partial(path.open, "rb"))
+    return File(PurePosixPath(name), details.st_size, details.st_mtime, lambda: path.open("rb"))
 
 
 def in_folder(root: Path, skip: Path | None = None) -> Iterator[File]:

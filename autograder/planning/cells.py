@@ -125,7 +125,8 @@ def _analyse(number: int, raw: Cell, exercise: str | None, lesson: Lesson) -> Co
 @cache
 def _released_shapes(lesson: Lesson) -> tuple[dict[str, str], dict[tuple[str, ...], str | None]]:
     """The role of each statement that we wrote, and the exercise of each starter."""
-    given, starters = {}, {}
+    given: dict[str, str] = {}
+    starters = {}
     for raw in lesson.notebook["cells"]:
         if raw["cell_type"] == "code":
             shapes = tuple(statement.shape for statement in _parse(raw["source"])[1])

@@ -30,10 +30,7 @@ def names_in(statement: ast.stmt) -> Names:
     names = scope.names
     names.replaces &= not isinstance(statement, _BRANCHING)
     names.dynamic |= bool(names.uses & _DYNAMIC)
-    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
-        names.can_fail = False
-    elif isinstance(statement, ast.Assign):
-        names.can_fail = bool(names.uses)
+    names.can_fail = not isinstance(statement, ast.FunctionDef | ast.ClassDef)
     return names
 
 

@@ -10,7 +10,7 @@ PACKAGE = Path(dp_lessons.__file__).resolve().parent
 
 _SYSTEM = (
     *("/usr", "/bin", "/lib", "/lib64", "/nix/store", "/proc"),
-    *("/sys/devices/system", "/sys/fs/cgroup", "/sys/kernel/mm"),
+    *("/sys/devices", "/sys/bus/pci", "/sys/class/net", "/sys/fs/cgroup", "/sys/kernel/mm"),
     *("/etc/ld.so.cache", "/etc/localtime", "/etc/fonts", "/etc/alternatives"),
     *("/etc/passwd", "/etc/group", "/etc/hosts", "/etc/nsswitch.conf", "/etc/gai.conf"),
     *("/dev/random", "/dev/urandom", "/dev/zero"),

@@ -13,19 +13,21 @@ from autograder.sandbox import linux
 class _Calls(NamedTuple):
     architecture: int
     socket: int
-    metadata: tuple[int, ...]  # the chmod, chown, utime and xattr families, and truncate
+    chmod: tuple[int, ...]
+    metadata: tuple[int, ...]  # the chown, utime and xattr families, and truncate
 
 
 _IO_URING_SETUP = 425  # a ring can open sockets without calling socket()
-_NEWER_METADATA = (452, 463, 466, 469)
+_NEWER_CHMOD, _NEWER_METADATA = (452,), (463, 466, 469)
 _FIRST_X32_CALL = 0x40000000
 _CALLS = {
     "x86_64": _Calls(
         0xC000003E,
         41,
-        (76, 90, 91, 92, 93, 94, 132, 188, 189, 190, 197, 198, 199, 235, 260, 261, 268, 280),
+        (90, 91, 268),
+        (76, 92, 93, 94, 132, 188, 189, 190, 197, 198, 199, 235, 260, 261, 280),
     ),
-    "aarch64": _Calls(0xC00000B7, 198, (5, 6, 7, 14, 15, 16, 45, 52, 53, 54, 55, 88)),
+    "aarch64": _Calls(0xC00000B7, 198, (52, 53), (5, 6, 7, 14, 15, 16, 45, 54, 55, 88)),
 }
 
 _LOAD, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x15, 0x35, 0x06
@@ -37,7 +39,7 @@ _MODE_FILTER = 2
 
 
 def restrict(socket_families: Sequence[int]) -> None:
-    """Allow only sockets of the given families, and make changes to file metadata do nothing."""
+    """Allow only sockets of the given families, and no change to a file's metadata."""
     calls = _CALLS.get(platform.machine())
     if calls is None:
         raise OSError(f"no system-call filter for {platform.machine()}")
@@ -46,9 +48,10 @@ def restrict(socket_families: Sequence[int]) -> None:
         *_return_unless(calls.architecture, _REFUSE),
         _instruction(_LOAD, _NUMBER),
         *_return_if(_FIRST_X32_CALL, _REFUSE, test=_IF_AT_LEAST),
-        *_return_if(_IO_URING_SETUP, _REFUSE),
     ]
-    for number in calls.metadata + _NEWER_METADATA:
+    for number in (_IO_URING_SETUP, *calls.metadata, *_NEWER_METADATA):
+        program += _return_if(number, _REFUSE)
+    for number in calls.chmod + _NEWER_CHMOD:
         program += _return_if(number, _SKIP)
     program += [*_return_unless(calls.socket, _ALLOW), _instruction(_LOAD, _FIRST_ARGUMENT)]
     for family in socket_families:

@@ -86,6 +86,8 @@ def test_only_the_scratch_folder_can_be_changed(confined, tmp_path):
     for attempt in (f"open({name}, 'a')", f"os.remove({name})", f"open({name} + '2', 'w')"):
         assert "PermissionError" in error(confined, attempt)
     error(confined, f"os.chmod({name}, 0)\nos.utime({name}, (0, 0))\nos.truncate({name}, 0)")
+    copy = "pathlib.Path('a').touch()\nshutil.copy('a', 'b')"
+    assert not error(confined, f"import pathlib, shutil\n{copy}")
     assert gradebook.stat() == before
 
     assert not error(confined, "torch.save(torch.ones(1), 'mine.pt')\ntorch.load('mine.pt')")
