@@ -5,6 +5,8 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from dp_lessons.errors import WorkspaceError
+
 COMMANDS = {
     "start": "copy the course to a folder and open it in JupyterLab",
     "status": "show your progress through the lessons",
@@ -29,4 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             module.add_arguments(command)
             command.set_defaults(handler=module.run)
     args = parser.parse_args(argv or ["--help"])
-    return int(args.handler(args))
+    try:
+        return int(args.handler(args))
+    except (WorkspaceError, PermissionError) as error:
+        print(f"dp-lessons: {error}", file=sys.stderr)
+        return 2

@@ -11,7 +11,7 @@ def weighted(by: str) -> dict[str, str]:
 ANSWERS = {
     "gather/outputs": [wrong("sums are summed", "mispredicts x.sum(0)", {"(6,)": "(3,)"})],
     "gather/mean-loss": [
-        wrong("by rows", "weighted by rows", weighted("target > -999"), starter=True),
+        wrong("by rows", "mean of means", weighted("target > -999"), starter=True),
         wrong("means by tokens", "NaN from an empty shard", weighted("target >= 0"), starter=True),
         wrong("padding counted", "counts padding", {"(target != -100).sum()": "target.numel()"}),
         wrong(
@@ -39,14 +39,16 @@ ANSWERS = {
             "a dict",
             "no named fields",
             {
-                "Prediction(logits, label, confidence)": "dict(logits=logits, label=label, confidence=confidence)"
+                "Prediction(logits, label, confidence)": "dict(logits=logits, label=label, "
+                "confidence=confidence)"
             },
         ),
         right(
             "a dict with attributes",
             {
                 "(NamedTuple):": "(dict):\n    __getattr__ = dict.get",
-                "Prediction(logits, label, confidence)": "Prediction(logits=logits, label=label, confidence=confidence)",
+                "Prediction(logits, label, confidence)": "Prediction(logits=logits, "
+                "label=label, confidence=confidence)",
             },
         ),
     ],
@@ -64,7 +66,8 @@ ANSWERS = {
             {
                 "lengths.cpu()": "lengths.tolist()",
                 "return pad_packed": "y = pad_packed",
-                ", total_length=x.size(1))[0]": ")[0]; return F.pad(y, (0, 0, 0, x.size(1) - y.size(1)))",
+                ", total_length=x.size(1))[0]": ")[0]; return F.pad(y, (0, 0, 0, x.size(1) - "
+                "y.size(1)))",
             },
         ),
     ],
@@ -80,7 +83,8 @@ ANSWERS = {
         right(
             "one call for both",
             {
-                "scores = wrapped(a) @ wrapped(b).T": "u, v = wrapped(torch.cat([a, b])).chunk(2); scores = u @ v.T"
+                "scores = wrapped(a) @ wrapped(b).T": "u, v = wrapped(torch.cat([a, "
+                "b])).chunk(2); scores = u @ v.T"
             },
         ),
     ],

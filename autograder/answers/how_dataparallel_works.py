@@ -12,7 +12,7 @@ ANSWERS = {
     "how-dataparallel-works/by-hand": [
         wrong("a replica on every GPU", "more replicas than shards", {"[: len(shards)]": ""}),
         wrong("GPU 0", "gathers on GPU 0", {"device_ids[0]": "0"}),
-        wrong("detached", "cuts the graph", {"(module, busy)": "(module, busy, detach=True)"}),
+        wrong("detached", None, {"(module, busy)": "(module, busy, detach=True)"}),
         wrong("one GPU", None, "my_data_parallel = lambda module, x, ids: module(x)"),
         wrong(
             "the class",

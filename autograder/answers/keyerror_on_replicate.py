@@ -36,14 +36,16 @@ ANSWERS = {
             "a fixed list",
             None,
             {
-                "(p for p in self.parameters() if p.requires_grad)": "[self.gain, *self.head.parameters()]"
+                "(p for p in self.parameters() if p.requires_grad)": "[self.gain, "
+                "*self.head.parameters()]"
             },
         ),
         right(
             "an opt-in keyword",
             overriding(
                 "def parameters(self, recurse=True, only_trainable=False): "
-                "return (p for p in super().parameters(recurse) if p.requires_grad >= only_trainable)"
+                "return (p for p in super().parameters(recurse) if p.requires_grad >= "
+                "only_trainable)"
             ),
         ),
     ],

@@ -51,8 +51,10 @@ ANSWERS = {
                 '"d_max", torch.tensor(0.0)': '"steps", torch.tensor(0)',
                 "self.r_max.add_(self.rate).clamp_(max=3.0)": "self.steps += 1",
                 "self.d_max.add_(self.rate).clamp_(max=5.0)": "",
-                "    r_max: Tensor": "    r_max = property(lambda s: min(1 + s.rate * int(s.steps), 3))",
-                "    d_max: Tensor": "    d_max = property(lambda s: min(s.rate * int(s.steps), 5))",
+                "    r_max: Tensor": "    r_max = property(lambda s: min(1 + s.rate * "
+                "int(s.steps), 3))",
+                "    d_max: Tensor": "    d_max = property(lambda s: min(s.rate * "
+                "int(s.steps), 5))",
             },
         ),
     ],
@@ -78,7 +80,8 @@ ANSWERS = {
             {
                 "mean[None], var[None])": "x.sum(0)[None], x.square().sum(0)[None])",
                 "share @ means": "means.sum(0) / counts.sum()",
-                "share @ (variances + (means - mean).square())": "variances.sum(0) / counts.sum() - mean**2",
+                "share @ (variances + (means - mean).square())": "variances.sum(0) / "
+                "counts.sum() - mean**2",
             },
         ),
     ],

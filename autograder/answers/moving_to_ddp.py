@@ -15,7 +15,7 @@ ANSWERS = {
         right(
             "all_reduce by hand",
             {
-                "DistributedDataParallel(model.cuda(), device_ids=[gpu])": 'model.to(f"cuda:{gpu}")',
+                "DistributedDataParallel(model.cuda(), device_ids=[gpu])": "model.to(gpu)",
                 CHUNK: "x[rank::ranks], y[rank::ranks]",
                 "        optimizer.step()": "        for p in model.parameters():\n"
                 "            dist.all_reduce(p.grad)\n            p.grad /= ranks\n"
@@ -47,7 +47,8 @@ ANSWERS = {
             "rank 0 only",
             None,
             {
-                REDUCE: "total = counts.clone(); dist.reduce(total, 0); counts = total * (dist.get_rank() == 0)"
+                REDUCE: "total = counts.clone(); dist.reduce(total, 0); counts = total * "
+                "(dist.get_rank() == 0)"
             },
         ),
         right(

@@ -50,7 +50,8 @@ ANSWERS = {
             {
                 STACKS: "None",
                 "= params": "= self.w[None], self.b[None]",
-                "    n = len(wrapped.device_ids)": '    wrapped.module.register_buffer("w", weight)\n'
+                "    n = len(wrapped.device_ids)": '    wrapped.module.register_buffer("w", '
+                "weight)\n"
                 '    wrapped.module.register_buffer("b", bias)',
             },
         ),
@@ -82,7 +83,8 @@ ANSWERS = {
             "a named tuple",
             "wrapper is a container",
             {
-                "class Whole:": "import collections\nclass Whole(collections.namedtuple('Base', 'value')):",
+                "class Whole:": "import collections\nclass "
+                "Whole(collections.namedtuple('Base', 'value')):",
                 "self.value = value": "pass",
             },
         ),

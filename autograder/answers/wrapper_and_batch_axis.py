@@ -88,7 +88,8 @@ ANSWERS = {
         right(
             "languages as numbers",
             {
-                "torch.arange(len(x)), languages": "torch.tensor([list(model.heads).index(n) for n in languages]), list(model.heads)"
+                "torch.arange(len(x)), languages": "torch.tensor([list(model.heads).index(n) "
+                "for n in languages]), list(model.heads)"
             },
         ),
     ],

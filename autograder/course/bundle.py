@@ -11,8 +11,15 @@ from autograder.course.notebooks import course_notebooks
 
 # Whatever is not named here stays out, `fixes` above all.
 ALLOWED_PACKAGES = ("commands", "diagnosis", "exercises", "gpus", "lessons", "tracing", "workspace")
-ALLOWED_FILES = ("__init__.py", "__main__.py", "cli.py", "pytest_plugin.py", "py.typed")
-INSTRUCTORS_ONLY = {"nbgrader", "jupytext", "jinja2", "tqdm"}
+ALLOWED_FILES = (
+    "__init__.py",
+    "__main__.py",
+    "cli.py",
+    "errors.py",
+    "pytest_plugin.py",
+    "py.typed",
+)
+INSTRUCTORS_ONLY = {"nbgrader", "jupytext", "nbconvert", "jinja2", "filelock", "tqdm"}
 
 README = """\
 # Why PyTorch models break on several GPUs

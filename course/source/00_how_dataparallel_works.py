@@ -74,8 +74,8 @@ dp_lessons.trace(wrapped, torch.randn(6, 3).cuda())
 # stuck, the check offers hints.
 
 # %% [markdown] task="how-dataparallel-works/shards"
-# Replace each `...` with the list of shard sizes. For 6 rows on 2 GPUs it would be `[3, 3]`. Leave out
-# any GPU that gets nothing.
+# Replace each `...` with the list of shard sizes. For 6 rows on 2 GPUs it would be `[3, 3]`. Leave
+# out any GPU that gets nothing.
 
 # %% answer="how-dataparallel-works/shards"
 shards = {
@@ -137,7 +137,7 @@ for i, replica in enumerate(replicate(original, [0, 1])):
 # |:--|:--|
 # | `scatter(x, device_ids)` | The shards |
 # | `replicate(module, device_ids)` | One replica for each id |
-# | `parallel_apply(replicas, shards, devices=device_ids)` | The outputs; all three must be equally long |
+# | `parallel_apply(replicas, shards, devices=device_ids)` | The outputs, one for each replica |
 # | `gather(outputs, device_id)` | One tensor, on that GPU |
 
 # %% [markdown] task="how-dataparallel-works/by-hand"
@@ -165,11 +165,20 @@ for device_ids in ([0], [0, 1]):
 
 # %% [markdown]
 # With one GPU, or none, DataParallel just calls your module. That is why so many bug reports begin
-# "it works on my machine".
+# "it works on my machine". So the course has a second tool, `diagnose`, which runs a module on one
+# GPU and on several and compares. **Predict:** what will it say about `Reporter`, which writes its
+# notes to a list?
+
+# %%
+dp_lessons.diagnose(Reporter(), (torch.randn(6, 3),))
+
+# %% [markdown]
+# Even our first example leans on something that the replicas share. Lesson 07 comes back to it.
 #
 # ## Remember
 #
-# Every call **scatters** the tensor arguments, **replicates** the module, **applies** the replicas in
-# threads and **gathers** what they return. When something breaks, ask which of the four it broke in.
+# Every call **scatters** the tensor arguments, **replicates** the module, **applies** the replicas
+# in threads and **gathers** what they return. When something breaks, ask which of the four it broke
+# in.
 #
 # Next: [01 · Unmoved attributes](01_unmoved_attributes.ipynb)

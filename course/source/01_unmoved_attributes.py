@@ -32,9 +32,9 @@ with dp_lessons.expect_error(RuntimeError):
     wrapped(x)
 
 # %% [markdown]
-# Read it from both ends. The first line says *which replica* failed (the lowest, if several did). The
-# last says *which devices* met. `cpu` means that something never moved at all, so this one would fail
-# on a single GPU too.
+# Read it from both ends. The first line says *which replica* failed (the lowest, if several did).
+# The last says *which devices* met. `cpu` means that something never moved at all, so this one
+# would fail on a single GPU too.
 #
 # ## Look inside
 #
@@ -119,12 +119,12 @@ class Encoder(nn.Module):
 # %% [markdown]
 # ## Tensors that do not exist yet
 #
-# You cannot register a mask whose size depends on the input. It is born in `forward`, and like every
-# new tensor it is born on the CPU.
+# You cannot register a mask whose size depends on the input. It is born in `forward`, and like
+# every new tensor it is born on the CPU.
 
 # %% [markdown] task="unmoved-attributes/made-in-forward"
-# At each time step, this layer takes the mean of all the steps so far. Make it work on any number of
-# GPUs, on the CPU, and after `.double()`, for sequences of any length.
+# At each time step, this layer takes the mean of all the steps so far. Make it work on any number
+# of GPUs, on the CPU, and after `.double()`, for sequences of any length.
 
 
 # %% answer="unmoved-attributes/made-in-forward"
@@ -146,16 +146,17 @@ class MeanSoFar(nn.Module):
 # An exception shows you one stray at a time. In a big model you want the list.
 
 # %% [markdown] task="unmoved-attributes/find-strays"
-# Return the name of every attribute, in the model or any submodule, that holds an unregistered tensor:
-# directly, or as an item of a list, a tuple or a dict. Give each attribute once, by its dotted path,
-# in any order.
+# Return the name of every attribute, in the model or any submodule, that holds an unregistered
+# tensor: directly, or as an item of a list, a tuple or a dict. Give each attribute once, by its
+# dotted path, in any order.
 #
 # | Model | Result |
 # |:--|:--|
 # | `nn.Sequential(ForumBlock(3, 4))` | `["0.scaling"]` |
 # | `Luggage()` | `["b", "d"]` |
 #
-# A stray is a stray whichever device it is on, and whatever its name. Do not move or change the model.
+# A stray is a stray whichever device it is on, and whatever its name. Do not move or change the
+# model.
 
 
 # %% answer="unmoved-attributes/find-strays"
@@ -165,7 +166,8 @@ def find_strays(model):
 
 # %% [markdown]
 # You have just written a small part of the course's debugger. `diagnose` takes any module and some
-# example arguments, runs it on one GPU and on several, and explains what differs. It is yours to keep.
+# example arguments, runs it on one GPU and on several, and explains what differs. It is yours to
+# keep.
 
 # %%
 dp_lessons.diagnose(nn.Sequential(ForumBlock(3, 4), ForumBlock(4, 5)), (torch.randn(8, 3),))
@@ -174,7 +176,7 @@ dp_lessons.diagnose(nn.Sequential(ForumBlock(3, 4), ForumBlock(4, 5)), (torch.ra
 # ## Remember
 #
 # Only parameters, buffers and submodules are moved and replicated. Make a constant a **buffer**
-# (with `persistent=False` if checkpoints should not change), and let a tensor made in `forward` take
-# its device and dtype **from the input**.
+# (with `persistent=False` if checkpoints should not change), and let a tensor made in `forward`
+# take its device and dtype **from the input**.
 #
 # Next: [02 · Lost buffers](02_lost_buffers.ipynb)

@@ -92,8 +92,8 @@ dp_lessons.trace(wrapped, 5 + torch.randn(8, 3).cuda())
 #
 # ## The fix
 #
-# The thread's author reported success with "the `.lerp()` function", and the last post asks how.
-# You are about to know better than both.
+# `a.lerp(b, t)` is `a + t * (b - a)`. The thread's author reported success with it, and the last
+# post asks how, unanswered. You are about to be able to reply.
 
 # %% [markdown] task="lost-buffers/in-place"
 # Repair this smaller layer so that both running statistics move under DataParallel. Only replica 0
@@ -123,8 +123,8 @@ class RunningNorm(nn.Module):
 # %% [markdown]
 # ## Was that all?
 #
-# The thread stops there. **Predict:** is anything else in `ForumRenorm` lost? Then ask for a second
-# opinion. `diagnose` runs a module on one GPU and on several, and explains each difference.
+# The thread stops there, but the picture had four red rows. `r_max` and `d_max` are plain floats,
+# and nobody noticed them. **Predict:** what does the layer do if they never move?
 
 # %%
 dp_lessons.diagnose(ForumRenorm(3), (5 + torch.randn(8, 3),))
@@ -168,7 +168,8 @@ norm.running_mean
 # return value.
 
 # %% [markdown] task="lost-buffers/whole-batch"
-# This layer returns a summary of its shard, and the training loop hands the gathered summaries back:
+# This layer returns a summary of its shard, and the training loop hands the gathered summaries
+# back:
 #
 # ```python
 # y, summary = wrapped(x)

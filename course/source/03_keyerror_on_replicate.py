@@ -66,7 +66,8 @@ with dp_lessons.expect_error(KeyError):
     wrapped(x)
 
 # %% [markdown]
-# A `KeyError` whose key is a matrix. There is no "in replica 0" this time: no replica was ever finished.
+# A `KeyError` whose key is a matrix. There is no "in replica 0" this time: no replica was ever
+# finished.
 #
 # ## Look inside
 
@@ -74,13 +75,13 @@ with dp_lessons.expect_error(KeyError):
 dp_lessons.trace(wrapped, x)
 
 # %% [markdown]
-# `replicate` goes over your model twice. First it calls `parameters()` on the module you wrapped, and
-# copies what that yields to every GPU. Then it walks through each submodule's own register and looks
-# up the copy of each parameter. The frozen ones are in the register and were never copied.
+# `replicate` goes over your model twice. First it calls `parameters()` on the module you wrapped,
+# and copies what that yields to every GPU. Then it walks through each submodule's own register and
+# looks up the copy of each parameter. The frozen ones are in the register and were never copied.
 
 # %% [markdown] task="keyerror-on-replicate/when"
-# `ForumNet` is wrapped and called in four more settings. For each, say `"runs"` or `"KeyError"`. The
-# last is `nn.DataParallel(nn.Sequential(ForumNet(3)))`.
+# `ForumNet` is wrapped and called in four more settings. For each, say `"runs"` or `"KeyError"`.
+# The last is `nn.DataParallel(nn.Sequential(ForumNet(3)))`.
 
 # %% answer="keyerror-on-replicate/when"
 outcome = {
@@ -98,6 +99,9 @@ outcome = {
 print("net.parameters():    ", len(list(net.parameters())))
 print("wrapped.parameters():", len(list(wrapped.parameters())))
 
+# %%
+dp_lessons.diagnose(net, (x,))
+
 # %% [markdown]
 # ## The fix
 #
@@ -112,7 +116,8 @@ with dp_lessons.expect_error(TypeError):
 # Repair the network, leaving the backbone frozen.
 #
 # - `parameters()` and `named_parameters()` behave as they do for any module, `recurse` included.
-# - A new method, `trainable_parameters()`, gives those that require gradients at the time of the call.
+# - A new method, `trainable_parameters()`, gives those that require gradients at the time of the
+#   call.
 
 # %% answer="keyerror-on-replicate/contract" listing=true
 from dp_lessons.lessons.keyerror_on_replicate import ForumNet as Net
@@ -126,8 +131,8 @@ from dp_lessons.lessons.keyerror_on_replicate import ForumNet as Net
 from dp_lessons.lessons.keyerror_on_replicate import TwoPart
 
 # %% [markdown] task="keyerror-on-replicate/freeze"
-# `wrapped` is a `TwoPart` in a DataParallel. The backbone should stay exactly as it is for the first
-# `frozen_steps` steps, and train from then on. This loop raises nothing and gets that wrong.
+# `wrapped` is a `TwoPart` in a DataParallel. The backbone should stay exactly as it is for the
+# first `frozen_steps` steps, and train from then on. This loop raises nothing and gets that wrong.
 #
 # Repair it. Keep the optimizer's settings, and do not lose the head's momentum at the thaw.
 
@@ -179,8 +184,8 @@ plt.show()
 # %% [markdown]
 # ## Remember
 #
-# `parameters()` is a promise to the rest of torch: *here is all of it*. Do not override it. Freeze with
-# `requires_grad_(False)`, give the optimizer everything that may ever train, and give your own filters
-# their own names.
+# `parameters()` is a promise to the rest of torch: *here is all of it*. Do not override it. Freeze
+# with `requires_grad_(False)`, give the optimizer everything that may ever train, and give your own
+# filters their own names.
 #
 # Next: [04 · Split arguments](04_split_args.ipynb)

@@ -42,13 +42,13 @@ print("two GPUs:", tuple(wrapped(x, [weight, bias]).shape))
 dp_lessons.trace(wrapped, x, [weight, bias])
 
 # %% [markdown]
-# Scatter cannot know which argument is the batch. It opens every list, tuple and dict and cuts **every
-# tensor** it finds along dimension 0. Then it zips the pieces together, one set for each replica. Any
-# other object goes to all replicas as it is.
+# Scatter cannot know which argument is the batch. It opens every list, tuple and dict and cuts
+# **every tensor** it finds along dimension 0. Then it zips the pieces together, one set for each
+# replica. Any other object goes to all replicas as it is.
 
 # %% [markdown] task="split-args/shapes"
-# Give the shape of the wrapped model's output, as a tuple. The bias has one entry for each row of the
-# weight.
+# Give the shape of the wrapped model's output, as a tuple. The bias has one entry for each row of
+# the weight.
 
 # %% answer="split-args/shapes"
 shapes = {
@@ -82,8 +82,8 @@ plt.show()
 
 # %% [markdown] task="split-args/whole"
 # Make `parallel_linear` equal `F.linear(x, weight, bias)`, with gradients for all three, while the
-# replicas of a DataParallel over all GPUs each compute their share of the rows. It must hold for any
-# shapes and any number of GPUs. You may change both the module and the function.
+# replicas of a DataParallel over all GPUs each compute their share of the rows. It must hold for
+# any shapes and any number of GPUs. You may change both the module and the function.
 
 
 # %% answer="split-args/whole"
@@ -124,8 +124,9 @@ picture
 # keywords make four sets, so a fourth replica is started with no `x` at all.
 
 # %% [markdown] task="split-args/short-batch"
-# `wrapped` is a `Scorer` in a DataParallel. Make `predict` return the normalised scores of every row
-# for any batch size, down to one row. A batch of two or more rows must still be shared between GPUs.
+# `wrapped` is a `Scorer` in a DataParallel. Make `predict` return the normalised scores of every
+# row for any batch size, down to one row. A batch of two or more rows must still be shared between
+# GPUs.
 
 
 # %% answer="split-args/short-batch"
@@ -147,8 +148,9 @@ def predict(wrapped, x, table):
 
 # %% [markdown] task="split-args/gradients"
 # Finish `Whole`. Its `to(device)` returns the value with every tensor moved, through any nesting of
-# lists, tuples and dicts, which keep their type. Anything else is returned as it is. Gradients must reach
-# the original tensors. All replicas share the one wrapper, so `self.value` must stay as it was given.
+# lists, tuples and dicts, which keep their type. Anything else is returned as it is. Gradients must
+# reach the original tensors. All replicas share the one wrapper, so `self.value` must stay as it
+# was given.
 
 
 # %% answer="split-args/gradients"
@@ -161,8 +163,8 @@ class Whole:
 
 
 # %% [markdown]
-# Masks, class weights, adjacency matrices and lookup tables all get cut in the same way. When an output
-# looks odd, ask:
+# Masks, class weights, adjacency matrices and lookup tables all get cut in the same way. When an
+# output looks odd, ask:
 
 # %%
 dp_lessons.diagnose(ForumModel(), (x, [weight, bias]))
@@ -170,8 +172,8 @@ dp_lessons.diagnose(ForumModel(), (x, [weight, bias]))
 # %% [markdown]
 # ## Remember
 #
-# **Every tensor argument is cut**, however deep in lists, tuples and dicts. For one that is not a batch,
-# stack a copy for each GPU, or hide it in an object and move it inside `forward`. Pass arguments **by
-# position**, and test with a short batch on three or four GPUs.
+# **Every tensor argument is cut**, however deep in lists, tuples and dicts. For one that is not a
+# batch, stack a copy for each GPU, or hide it in an object and move it inside `forward`. Pass
+# arguments **by position**, and test with a short batch on three or four GPUs.
 #
 # Next: [05 · Tensor or Parameter](05_tensor_vs_parameter.ipynb)

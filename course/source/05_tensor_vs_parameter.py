@@ -1,12 +1,12 @@
 # %% [markdown]
 # # 05 · Tensor or Parameter
 #
-# Meta-learning again. MAML trains a model to *learn quickly*: take a gradient step on a few examples to
-# get "fast" weights, score those, and backpropagate through the step to the ordinary, "slow" weights.
-# So a layer needs two sets of weights at once.
+# Meta-learning again. MAML trains a model to *learn quickly*: take a gradient step on a few
+# examples to get "fast" weights, score those, and backpropagate through the step to the ordinary,
+# "slow" weights. So a layer needs two sets of weights at once.
 #
-# A popular trick hangs the fast weight on the slow one, as `weight.fast`. Someone tried it on two GPUs,
-# and their thread never got a working answer. You are going to write one.
+# A popular trick hangs the fast weight on the slow one, as `weight.fast`. Someone tried it on two
+# GPUs, and their thread never got a working answer. You are going to write one.
 
 # %% role="setup"
 import dp_lessons
@@ -46,8 +46,8 @@ with dp_lessons.expect_error(AttributeError):
 # ## Look inside
 
 # %% [markdown] task="tensor-vs-parameter/inspect"
-# A `ForumLinear` is replicated on 2 GPUs, with gradients on unless the line says otherwise. `True` or
-# `False`? It helps to ask how a gradient computed on GPU 1 gets back to your parameter.
+# A `ForumLinear` is replicated on 2 GPUs, with gradients on unless the line says otherwise. `True`
+# or `False`? It helps to ask how a gradient computed on GPU 1 gets back to your parameter.
 
 # %% answer="tensor-vs-parameter/inspect"
 facts = {
@@ -74,14 +74,15 @@ for grad in (True, False):
 dp_lessons.trace(wrapped, x)
 
 # %% [markdown]
-# The thread asked whether replicas could be given real Parameters. They must not be: a Parameter is a
-# leaf of the graph, so gradients would stop there and be thrown away with the replica. A replica's
-# weight is the *output* of a differentiable copy. It has your values and none of your attributes.
+# The thread asked whether replicas could be given real Parameters. They must not be: a Parameter is
+# a leaf of the graph, so gradients would stop there and be thrown away with the replica. A
+# replica's weight is the *output* of a differentiable copy. It has your values and none of your
+# attributes.
 #
 # ## The fix
 #
-# Torch has a tool for running a module with other weights. It swaps them in by name for one call, and
-# gradients flow to whatever you passed:
+# Torch has a tool for running a module with other weights. It swaps them in by name for one call,
+# and gradients flow to whatever you passed:
 
 # %%
 plain = nn.Linear(3, 2).cuda()
@@ -101,12 +102,12 @@ with dp_lessons.expect_error(RuntimeError):
 
 # %% [markdown] task="tensor-vs-parameter/carry"
 # `model` is an `nn.Sequential` of `Linear` and `Tanh` layers on GPU 0, and `fast` maps each of its
-# parameters' names to a tensor. Return the output that those weights give, computed in the replicas of a
-# DataParallel over all GPUs.
+# parameters' names to a tensor. Return the output that those weights give, computed in the replicas
+# of a DataParallel over all GPUs.
 #
-# Gradients must reach the tensors in `fast`, it must also work under `no_grad`, and the model must be left
-# with the parameters and `state_dict()` it had. There are at least three good answers; rewrite as much as
-# you like.
+# Gradients must reach the tensors in `fast`, it must also work under `no_grad`, and the model must
+# be left with the parameters and `state_dict()` it had. There are at least three good answers;
+# rewrite as much as you like.
 
 
 # %% answer="tensor-vs-parameter/carry"
@@ -133,14 +134,14 @@ def run_fast(model, fast, x):
 # %% [markdown]
 # ## The whole algorithm
 #
-# One MAML step adapts on a task's *support* examples and is scored on its *query* examples. There is a
-# trap in it: a version that ignores how the inner gradient depends on the weights gives exactly the same
-# **loss**. Only the meta-gradient differs.
+# One MAML step adapts on a task's *support* examples and is scored on its *query* examples. There
+# is a trap in it: a version that ignores how the inner gradient depends on the weights gives
+# exactly the same **loss**. Only the meta-gradient differs.
 
 # %% [markdown] task="tensor-vs-parameter/maml"
-# This version uses one GPU, and is first order. Make both the support and the query pass run in replicas
-# on all GPUs, and make `maml_loss(...).backward()` give the exact, second-order gradient. Leave the model's
-# weights as they were. You may call your `run_fast`.
+# This version uses one GPU, and is first order. Make both the support and the query pass run in
+# replicas on all GPUs, and make `maml_loss(...).backward()` give the exact, second-order gradient.
+# Leave the model's weights as they were. You may call your `run_fast`.
 
 
 # %% answer="tensor-vs-parameter/maml"
@@ -155,33 +156,34 @@ def maml_loss(model, support, query, inner_lr):  # support and query are (x, y) 
 # %% [markdown]
 # ## Watch it learn to learn
 #
-# Each task is a sine wave with its own height and phase. We meta-train with *your* `maml_loss` for a few
-# seconds, then show the model ten points of a wave that it has never seen.
+# Each task is a sine wave with its own height and phase. We meta-train with *your* `maml_loss` for
+# a few seconds, then show the model ten points of a wave that it has never seen. Try it with the
+# first-order starter as well: with steps this large, it does not get far.
 
 
 # %%
 def sample(height, phase, points):
-    x = torch.rand(points, 1).cuda() * 6 - 3
+    x = torch.rand(points, 1).cuda() * 4 - 2
     return x, height * (x + phase).sin()
 
 
 torch.manual_seed(0)
 net = nn.Sequential(nn.Linear(1, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 1))
 net.cuda()
-optimizer = torch.optim.Adam(net.parameters(), lr=0.005)
-for _ in range(300):
-    task = 0.5 + 1.5 * torch.rand(1).item(), 6.28 * torch.rand(1).item()
+optimizer = torch.optim.Adam(net.parameters(), lr=0.01)
+for _ in range(200):
+    task = 0.5 + 1.5 * torch.rand(1).item(), 2 * torch.rand(1).item() - 1
     optimizer.zero_grad()
-    maml_loss(net, sample(*task, 20), sample(*task, 20), inner_lr=0.05).backward()
+    maml_loss(net, sample(*task, 32), sample(*task, 32), inner_lr=0.1).backward()
     optimizer.step()
 
 # %%
-grid = torch.linspace(-3, 3, 100).view(-1, 1)
-x_seen = torch.linspace(-2.7, 2.7, 10).view(-1, 1).cuda()
-y_seen = 1.5 * (x_seen + 1).sin()
+grid = torch.linspace(-2, 2, 100).view(-1, 1)
+x_seen = torch.linspace(-1.8, 1.8, 10).view(-1, 1).cuda()
+y_seen = 1.8 * (x_seen + 0.8).sin()
 
 plt.figure(figsize=(7, 3))
-plt.plot(grid, 1.5 * (grid + 1).sin(), color="lightgrey", linewidth=5, label="the new wave")
+plt.plot(grid, 1.8 * (grid + 0.8).sin(), color="lightgrey", linewidth=5, label="the new wave")
 plt.plot(x_seen.cpu(), y_seen.cpu(), "k.", label="what it is shown")
 weights = dict(net.named_parameters())
 styles = {0: (":", "before adapting"), 1: ("--", "after 1 step"), 5: ("-", "after 5 steps")}
@@ -191,12 +193,14 @@ for step in range(6):
         plt.plot(grid, curve, styles[step][0], label=styles[step][1])
     loss = F.mse_loss(functional_call(net, weights, (x_seen,)), y_seen)
     grads = torch.autograd.grad(loss, list(weights.values()))
-    weights = {name: w - 0.05 * g for (name, w), g in zip(weights.items(), grads, strict=True)}
+    weights = {name: w - 0.1 * g for (name, w), g in zip(weights.items(), grads, strict=True)}
+plt.ylim(-3, 3)
 plt.legend(loc="center left", bbox_to_anchor=(1, 0.5))
 plt.show()
 
 # %% [markdown]
-# That makes five forum failures out of five. For the record, here is the answer that the thread never got:
+# That makes five forum failures out of five. For the record, here is the answer that the thread
+# never got:
 
 # %%
 dp_lessons.diagnose(layer, (x,))
@@ -204,8 +208,9 @@ dp_lessons.diagnose(layer, (x,))
 # %% [markdown]
 # ## Remember
 #
-# A replica's weights are **plain tensors**, fresh from a differentiable copy: no attributes of yours, and
-# nothing in `parameters()`. To run with other weights, send them by a road that keeps gradients (buffers,
-# arguments or `functional_call`), and check the **gradients**, not only the loss.
+# A replica's weights are **plain tensors**, fresh from a differentiable copy: no attributes of
+# yours, and nothing in `parameters()`. To run with other weights, send them by a road that keeps
+# gradients (buffers, arguments or `functional_call`), and check the **gradients**, not only the
+# loss.
 #
 # Next: [06 · Gather](06_gather.ipynb)

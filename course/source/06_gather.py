@@ -1,8 +1,9 @@
 # %% [markdown]
 # # 06 · Gather
 #
-# GPU 0 keeps running out of memory, because every replica's logits are gathered there. The usual advice
-# is to compute the loss *inside* the model and return one number. You try it, and `backward()` refuses.
+# GPU 0 keeps running out of memory, because every replica's logits are gathered there. The usual
+# advice is to compute the loss *inside* the model and return one number. You try it, and
+# `backward()` refuses.
 
 # %% role="setup"
 import dp_lessons
@@ -41,15 +42,15 @@ with dp_lessons.expect_error(RuntimeError):
 # %% [markdown]
 # ## Look inside
 #
-# Gather does one thing: it joins tensors along dimension 0. It does not know that these are means, or sums,
-# or rows. (Given bare scalars it makes a vector of them too, with a warning.)
+# Gather does one thing: it joins tensors along dimension 0. It does not know that these are means,
+# or sums, or rows. (Given bare scalars it makes a vector of them too, with a warning.)
 
 # %%
 dp_lessons.trace(wrapped, x)
 
 # %% [markdown] task="gather/outputs"
-# `x` has shape `(6, 3)`, there are 2 GPUs, and `forward` returns each of these in turn. Give the shape that
-# comes back, as a tuple, or `"raises"`.
+# `x` has shape `(6, 3)`, there are 2 GPUs, and `forward` returns each of these in turn. Give the
+# shape that comes back, as a tuple, or `"raises"`.
 
 # %% answer="gather/outputs"
 gathered = {
@@ -71,8 +72,9 @@ print("mean of the batch:", x.mean().item())
 print("mean of the means:", loss.mean().item())
 
 # %% [markdown]
-# The shards were 3 and 2 rows long. With padded sequences it is worse, because even equal shards hold
-# different numbers of real tokens. Here is how much each token counts for, in a batch sorted by length:
+# The shards were 3 and 2 rows long. With padded sequences it is worse, because even equal shards
+# hold different numbers of real tokens. Here is how much each token counts for, in a batch sorted
+# by length:
 
 # %%
 lengths = torch.tensor([12, 11, 10, 9, 4, 3, 2, 1])
@@ -82,16 +84,16 @@ say = torch.cat([shard / shard.sum() / 2 for shard in real.chunk(2)]) * real.sum
 plt.figure(figsize=(6.5, 2.8))
 plt.pcolormesh(say.where(real > 0, torch.nan), cmap="Oranges", vmin=0, edgecolors="white")
 plt.axhline(4, color="black", linestyle="--")
-plt.yticks([2, 6], [f"GPU 0: × {say[0, 0]:.2f}", f"GPU 1: × {say[4, 0]:.2f}"])
+plt.yticks([2, 6], [f"GPU 0: weight {say[0, 0]:.2f}", f"GPU 1: weight {say[4, 0]:.2f}"])
 plt.ylim(8, 0)
 plt.xlabel("token")
 plt.colorbar(label="weight (should be 1)")
 plt.show()
 
 # %% [markdown] task="gather/mean-loss"
-# Make `mean_loss` return the mean cross-entropy over the batch's real tokens, as one GPU would, with its
-# gradients. A target of `-100` marks padding, and a shard may hold nothing else. The logits must stay on
-# their GPUs: gather at most one number for each token.
+# Make `mean_loss` return the mean cross-entropy over the batch's real tokens, as one GPU would,
+# with its gradients. A target of `-100` marks padding, and a shard may hold nothing else. The
+# logits must stay on their GPUs: gather at most one number for each token.
 
 
 # %% answer="gather/mean-loss"
@@ -112,8 +114,8 @@ def mean_loss(model, x, target):
 # %% [markdown]
 # ## What gather can open
 #
-# Tuples, named tuples, lists and dicts, with GPU tensors or `None` at the leaves. It treats anything else as
-# one more container, and says so in its own way:
+# Tuples, named tuples, lists and dicts, with GPU tensors or `None` at the leaves. It treats
+# anything else as one more container, and says so in its own way:
 
 # %%
 with dp_lessons.expect_error(TypeError):
@@ -124,8 +126,8 @@ with dp_lessons.expect_error(AssertionError):
 
 # %% [markdown] task="gather/containers"
 # Make this classifier work under DataParallel. Callers must still be able to write `out.logits`,
-# `out.label` and `out.confidence`. All three become tensors with one entry (for `logits`, one row) for each
-# row of the batch, and `logits` keeps its gradient.
+# `out.label` and `out.confidence`. All three become tensors with one entry (for `logits`, one row)
+# for each row of the batch, and `logits` keeps its gradient.
 
 
 # %% answer="gather/containers"
@@ -150,8 +152,8 @@ class Classifier(nn.Module):
 # %% [markdown]
 # ## Shapes that depend on the data
 #
-# To be joined along dimension 0, outputs must agree in every other dimension. **Predict:** this model trims
-# its shard to the longest sequence in it.
+# To be joined along dimension 0, outputs must agree in every other dimension. **Predict:** this
+# model trims its shard to the longest sequence in it.
 
 # %%
 trim = Returns(lambda shard: shard[:, : int(shard.sum(1).max())])
@@ -159,8 +161,8 @@ with dp_lessons.expect_error(RuntimeError):
     nn.DataParallel(trim, device_ids=[0, 1])(real.cuda())
 
 # %% [markdown] task="gather/padding"
-# Repair this encoder. Its output has as many time steps as `x`, with zeros past each sequence's end, and
-# the GRU must never read the padding.
+# Repair this encoder. Its output has as many time steps as `x`, with zeros past each sequence's
+# end, and the GRU must never read the padding.
 
 
 # %% answer="gather/padding"
@@ -178,11 +180,12 @@ class SequenceEncoder(nn.Module):
 # %% [markdown]
 # ## Rows that need each other
 #
-# In a contrastive loss, row `i` of `a` has to pick out row `i` of `b` from among **all** the rows. With more
-# GPUs each row has fewer rivals, so the loss looks better while the model learns less.
+# In a contrastive loss, row `i` of `a` has to pick out row `i` of `b` from among **all** the rows.
+# With more GPUs each row has fewer rivals, so the loss looks better while the model learns less.
 
 # %% [markdown] task="gather/contrastive"
-# Make the loss and its gradients equal those of one GPU, with the encoder still running on all of them.
+# Make the loss and its gradients equal those of one GPU, with the encoder still running on all of
+# them.
 
 
 # %% answer="gather/contrastive"
@@ -203,7 +206,8 @@ def contrastive_loss(encoder, a, b):
 # %% [markdown]
 # ## Remember
 #
-# Gather only **concatenates**. Return GPU tensors in plain containers, with shapes that agree. Return values
-# for each row, or sums and counts, and do the dividing and the comparing **after** the gather.
+# Gather only **concatenates**. Return GPU tensors in plain containers, with shapes that agree.
+# Return values for each row, or sums and counts, and do the dividing and the comparing **after**
+# the gather.
 #
 # Next: [07 · Replica identity](07_replica_identity.ipynb)

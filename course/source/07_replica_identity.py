@@ -1,8 +1,8 @@
 # %% [markdown]
 # # 07 · Replica identity
 #
-# One day in 2020, PyTorch 1.5 came out, and widely used language models began to fail on several GPUs with
-# a bare `StopIteration`. The line at fault was an idiom that everybody uses.
+# One day in 2020, PyTorch 1.5 came out, and widely used language models began to fail on several
+# GPUs with a bare `StopIteration`. The line at fault was an idiom that everybody uses.
 
 # %% role="setup"
 import dp_lessons
@@ -16,8 +16,8 @@ dp_lessons.use_gpus(2)
 # %% [markdown]
 # ## The symptom
 #
-# **Predict:** you saw in lesson 05 what a replica's `parameters()` yields. Which of these two models is in
-# more trouble?
+# **Predict:** you saw in lesson 05 what a replica's `parameters()` yields. Which of these two
+# models is in more trouble?
 
 
 # %%
@@ -64,7 +64,8 @@ reaches = {
 }
 
 # %% [markdown]
-# Replica 0 gets away with using the original's layer, which is on the right GPU. Replica 1 does not:
+# Replica 0 gets away with using the original's layer, which is on the right GPU. Replica 1 does
+# not:
 
 
 # %%
@@ -79,8 +80,8 @@ dp_lessons.trace(nn.DataParallel(TakesAShortCut().cuda(), device_ids=[0, 1]), x)
 # ## Three small repairs
 
 # %% [markdown] task="replica-identity/parameters"
-# This model takes `uint8` pixels and converts them to its own dtype. Make it work under DataParallel, both
-# as it is and after `.double()`.
+# This model takes `uint8` pixels and converts them to its own dtype. Make it work under
+# DataParallel, both as it is and after `.double()`.
 
 
 # %% answer="replica-identity/parameters"
@@ -133,7 +134,8 @@ class Stack(nn.Module):
 # %% [markdown]
 # ## One hook, many callers
 #
-# Hooks are shared too, and so is whatever they write to. **Predict:** what shape is saved for a batch of 8?
+# Hooks are shared too, and so is whatever they write to. **Predict:** what shape is saved for a
+# batch of 8?
 
 # %%
 net = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 2)).cuda()
@@ -145,13 +147,13 @@ handle.remove()
 print(tuple(saved["features"].shape), "on", saved["features"].device)
 
 # %% [markdown]
-# Half the batch. *Which* half depends on which thread finished last. If the model is yours, return the
-# features from `forward` and let gather sort it out. Often it is not yours.
+# Half the batch. *Which* half depends on which thread finished last. If the model is yours, return
+# the features from `forward` and let gather sort it out. Often it is not yours.
 
 # %% [markdown] task="replica-identity/hooks"
-# `layer` is somewhere inside `wrapped.module`, and runs once in each forward pass. Return its output for the
-# whole batch during one call of `wrapped(x)`: on GPU 0, with the rows in order and the gradients intact,
-# whichever replica finishes first. Leave no hook behind.
+# `layer` is somewhere inside `wrapped.module`, and runs once in each forward pass. Return its
+# output for the whole batch during one call of `wrapped(x)`: on GPU 0, with the rows in order and
+# the gradients intact, whichever replica finishes first. Leave no hook behind.
 
 
 # %% answer="replica-identity/hooks"
@@ -168,10 +170,16 @@ def features_of(wrapped, layer, x):
 
 
 # %% [markdown]
+# ## False alarms
+#
+# Old threads blame several things that are fine today: tied weights, `ParameterList` and
+# `ParameterDict`, weight and spectral norm, and a bare `.cuda()` inside `forward`, where the
+# current device is the replica's own.
+#
 # ## Remember
 #
-# Inside `forward`, reach weights **through `self`, by name, at call time**. A bound method, a closure or a
-# plain list made earlier still points at the original, and `parameters()` is empty. Whatever is not
-# replicated is **shared between threads**.
+# Inside `forward`, reach weights **through `self`, by name, at call time**. A bound method, a
+# closure or a plain list made earlier still points at the original, and `parameters()` is empty.
+# Whatever is not replicated is **shared between threads**.
 #
 # Next: [08 · The wrapper and the batch axis](08_wrapper_and_batch_axis.ipynb)

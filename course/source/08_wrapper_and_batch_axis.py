@@ -1,8 +1,8 @@
 # %% [markdown]
 # # 08 · The wrapper and the batch axis
 #
-# Every model in this lesson is sound. The bugs are in the code around it, which forgets two things: the
-# wrapper is not your model, and it has a fixed idea of where your batch is.
+# Every model in this lesson is sound. The bugs are in the code around it, which forgets two things:
+# the wrapper is not your model, and it has a fixed idea of where your batch is.
 
 # %% role="setup"
 import dp_lessons
@@ -33,20 +33,21 @@ with dp_lessons.expect_error(RuntimeError):
     fresh.load_state_dict(checkpoint)
 
 # %% [markdown]
-# The wrapper is a module with one child, named `module`. A search of the web suggests `strict=False`.
-# **Predict:** how many of the four tensors does that load?
+# The wrapper is a module with one child, named `module`. A search of the web suggests
+# `strict=False`. **Predict:** how many of the four tensors does that load?
 
 # %%
 fresh.load_state_dict(checkpoint, strict=False)
 sum(torch.equal(a, b.cpu()) for a, b in zip(fresh.parameters(), wrapped.parameters(), strict=True))
 
 # %% [markdown]
-# The cure is to save `wrapped.module.state_dict()`. But other people's checkpoints come as they come.
+# The cure is to save `wrapped.module.state_dict()`. But other people's checkpoints come as they
+# come.
 
 # %% [markdown] task="wrapper-and-batch-axis/checkpoints"
-# Load the checkpoint into the model, in all four cases: either may or may not come with a wrapper. Layers can
-# have any names, such as `se_module`. A checkpoint that really does not fit must still raise, and the
-# caller's dict must stay as it is.
+# Load the checkpoint into the model, in all four cases: either may or may not come with a wrapper.
+# Layers can have any names, such as `se_module`. A checkpoint that really does not fit must still
+# raise, and the caller's dict must stay as it is.
 
 
 # %% answer="wrapper-and-batch-axis/checkpoints"
@@ -68,8 +69,8 @@ with dp_lessons.expect_error(AttributeError):
 # One. Only a call of the wrapper itself is spread out, and it runs `forward`.
 
 # %% [markdown] task="wrapper-and-batch-axis/custom-method"
-# `wrapped` holds an `Embedder`. Return `embed(x)`, with its gradients, computed in replicas on all GPUs.
-# `wrapped(x)` must work as before afterwards.
+# `wrapped` holds an `Embedder`. Return `embed(x)`, with its gradients, computed in replicas on all
+# GPUs. `wrapped(x)` must work as before afterwards.
 
 
 # %% answer="wrapper-and-batch-axis/custom-method"
@@ -90,8 +91,8 @@ with dp_lessons.simulated_gpus(4):
         polite(torch.randn(8, 3))
 
 # %% [markdown] task="wrapper-and-batch-axis/first-device"
-# `model` and `x` start on the CPU. Run the model under DataParallel on just the GPUs in `device_ids`, which
-# may come in any order, and return the output on the first of them.
+# `model` and `x` start on the CPU. Run the model under DataParallel on just the GPUs in
+# `device_ids`, which may come in any order, and return the output on the first of them.
 
 
 # %% answer="wrapper-and-batch-axis/first-device"
@@ -102,8 +103,8 @@ def run_on(model, x, device_ids):
 # %% [markdown]
 # ## When dimension 0 is not the batch
 #
-# Torch's recurrent layers put **time** first unless told otherwise. **Predict:** 6 steps of 4 sequences go
-# through a wrapped GRU. Is the output's shape right? Are its values?
+# Torch's recurrent layers put **time** first unless told otherwise. **Predict:** 6 steps of 4
+# sequences go through a wrapped GRU. Is the output's shape right? Are its values?
 
 # %%
 gru = nn.GRU(3, 2).cuda()
@@ -115,9 +116,9 @@ for step, gap in enumerate((serial - parallel).abs().amax((1, 2)).tolist()):
     print(f"step {step}: off by {gap:.2f}", "#" * round(40 * gap))
 
 # %% [markdown]
-# GPU 1 got the second half of every sequence, and began it with no memory of the first. Pass a state as well
-# and you are lucky enough to get an exception, because a state is `(layers, rows, size)` even with
-# `batch_first=True`:
+# GPU 1 got the second half of every sequence, and began it with no memory of the first. Pass a
+# state as well and you are lucky enough to get an exception, because a state is
+# `(layers, rows, size)` even with `batch_first=True`:
 
 # %% role="setup" listing=true
 from dp_lessons.lessons.wrapper_and_batch_axis import Speaker
@@ -127,8 +128,8 @@ state, volume = torch.zeros(2, 4, 4).cuda(), torch.ones(4).cuda()
 dp_lessons.trace(nn.DataParallel(Speaker(3).cuda(), device_ids=[0, 1]), sequences, state, volume)
 
 # %% [markdown] task="wrapper-and-batch-axis/time-first"
-# `model` is a `Speaker`, and `volume` has shape `(rows,)`. Return the `(out, state)` that one GPU would, with
-# the rows shared between all GPUs. Do not change the model.
+# `model` is a `Speaker`, and `volume` has shape `(rows,)`. Return the `(out, state)` that one GPU
+# would, with the rows shared between all GPUs. Do not change the model.
 
 
 # %% answer="wrapper-and-batch-axis/time-first"
@@ -139,8 +140,9 @@ def speak(model, x, state, volume):
 # %% [markdown]
 # ## When the batch is not a tensor
 #
-# Lesson 04 was about tensors that are cut and should not be. This is the reverse. Scatter looks *inside* a
-# list for tensors, but never cuts the list itself, whether you pass it by position or as a keyword.
+# Lesson 04 was about tensors that are cut and should not be. This is the reverse. Scatter looks
+# *inside* a list for tensors, but never cuts the list itself, whether you pass it by position or as
+# a keyword.
 
 # %% role="setup" listing=true
 from dp_lessons.lessons.wrapper_and_batch_axis import Multilingual
@@ -152,8 +154,8 @@ from dp_lessons.lessons.wrapper_and_batch_axis import Multilingual
 dp_lessons.diagnose(Multilingual(3), (torch.randn(4, 3), ["de", "de", "ja", "fr"]))
 
 # %% [markdown] task="wrapper-and-batch-axis/lists"
-# `model` is a `Multilingual`. Return what one GPU would, with the rows shared between all GPUs, for any
-# number of rows. Do not change the model; you may put a module of your own around it.
+# `model` is a `Multilingual`. Return what one GPU would, with the rows shared between all GPUs, for
+# any number of rows. Do not change the model; you may put a module of your own around it.
 
 
 # %% answer="wrapper-and-batch-axis/lists"
@@ -164,8 +166,8 @@ def translate(model, x, languages):
 # %% [markdown]
 # ## Remember
 #
-# Your model is `wrapped.module`: save that, and keep it on `device_ids[0]`. Only `forward` runs in parallel.
-# The wrapper cuts **tensors**, all along **one axis**, so whatever has an entry for each row must be a tensor
-# with its rows on that axis.
+# Your model is `wrapped.module`: save that, and keep it on `device_ids[0]`. Only `forward` runs in
+# parallel. The wrapper cuts **tensors**, all along **one axis**, so whatever has an entry for each
+# row must be a tensor with its rows on that axis.
 #
 # Next: [09 · Moving to DDP](09_moving_to_ddp.ipynb)

@@ -1,10 +1,10 @@
 # %% [markdown]
 # # 09 · Moving to DDP
 #
-# Nearly every bug so far came from one design: a single process that rebuilds your model on every call.
-# `DistributedDataParallel` does away with it. Each GPU gets its **own process**, called a *rank*, with an
-# ordinary copy of the model that lasts. The ranks run the same script on different data, and average their
-# gradients during `backward()`.
+# Nearly every bug so far came from one design: a single process that rebuilds your model on every
+# call. `DistributedDataParallel` does away with it. Each GPU gets its **own process**, called a
+# *rank*, with an ordinary copy of the model that lasts. The ranks run the same script on different
+# data, and average their gradients during `backward()`.
 #
 # | | DataParallel | DDP |
 # |:--|:--|:--|
@@ -33,11 +33,11 @@ dp_lessons.use_gpus(2)
 # %% [markdown]
 # ## Two real processes
 #
-# Scripts are started with `torchrun`. From a notebook, `dp_lessons.launch(function, 2, *args)` does the same
-# job: it runs the function in two processes and gives you a list of what they returned.
+# Scripts are started with `torchrun`. From a notebook, `dp_lessons.launch(function, 2, *args)` does
+# the same job: it runs the function in two processes and gives you a list of what they returned.
 #
-# Here rank 0 sees the input 1, and rank 1 sees 3. The gradient of `w * x` is `x`. **Predict:** what gradient
-# does each rank end up with?
+# Here rank 0 sees the input 1, and rank 1 sees 3. The gradient of `w * x` is `x`. **Predict:** what
+# gradient does each rank end up with?
 
 
 # %%
@@ -58,8 +58,8 @@ def one_step(use_wrapper):
 dp_lessons.launch(one_step, 2, True)
 
 # %% [markdown]
-# Both have the mean, so both take the same step and stay identical. **Predict:** and if we call the model
-# instead of the wrapper?
+# Both have the mean, so both take the same step and stay identical. **Predict:** and if we call the
+# model instead of the wrapper?
 
 # %%
 dp_lessons.launch(one_step, 2, False)
@@ -68,10 +68,10 @@ dp_lessons.launch(one_step, 2, False)
 # No error, and two models that drift apart. DDP has quiet failures of its own.
 
 # %% [markdown] task="moving-to-ddp/port"
-# Port this loop. `train` runs in every rank, each with its own copy of the same `model` and the same
-# `batches`, all on the CPU. Join the process group, and train `model` in place on this rank's GPU, using this
-# rank's equal share of each batch (the rows always divide evenly). Every rank must end with the weights that
-# one GPU would have reached.
+# Port this loop. `train` runs in every rank, each with its own copy of the same `model` and the
+# same `batches`, all on the CPU. Join the process group, and train `model` in place on this rank's
+# GPU, using this rank's equal share of each batch (the rows always divide evenly). Every rank must
+# end with the weights that one GPU would have reached.
 
 
 # %% answer="moving-to-ddp/port"
@@ -87,8 +87,8 @@ def train(model, batches):
 # %% [markdown]
 # ## Who reads what
 #
-# Loading a whole batch in order to keep a part is wasteful. A `DistributedSampler` gives each rank its own
-# part of the dataset. **Predict:** how will the second epoch differ from the first?
+# Loading a whole batch in order to keep a part is wasteful. A `DistributedSampler` gives each rank
+# its own part of the dataset. **Predict:** how will the second epoch differ from the first?
 
 # %%
 for rank in (0, 1):
@@ -98,9 +98,10 @@ for rank in (0, 1):
     print(f"rank {rank}: epoch 0 {list(sampler)}, epoch 1 {list(sampler)}")
 
 # %% [markdown] task="moving-to-ddp/sampler"
-# `epochs_of` runs in every rank, with the process group already joined, and returns that rank's batches for
-# each epoch. In an epoch the ranks together must see each item exactly once, in batches of `batch_size` (a
-# rank's last may be short), and each epoch must be shuffled anew. The items divide evenly between the ranks.
+# `epochs_of` runs in every rank, with the process group already joined, and returns that rank's
+# batches for each epoch. In an epoch the ranks together must see each item exactly once, in batches
+# of `batch_size` (a rank's last may be short), and each epoch must be shuffled anew. The items
+# divide evenly between the ranks.
 
 
 # %% answer="moving-to-ddp/sampler"
@@ -113,18 +114,19 @@ def epochs_of(dataset, batch_size, epochs):
 
 
 # %% [markdown]
-# When the items do not divide evenly, the sampler repeats a few. That is harmless in training, and skews a
-# test score.
+# When the items do not divide evenly, the sampler repeats a few. That is harmless in training, and
+# skews a test score.
 #
 # ## Nobody gathers for you
 #
-# Each rank knows only its own loss and its own accuracy. `dist.all_reduce(tensor)` replaces a GPU tensor, in
-# place, with its sum over all ranks. It is a *collective*: **every** rank must call it, and one that does not
-# leaves the others waiting.
+# Each rank knows only its own loss and its own accuracy. `dist.all_reduce(tensor)` replaces a GPU
+# tensor, in place, with its sum over all ranks. It is a *collective*: **every** rank must call it,
+# and one that does not leaves the others waiting.
 
 # %% [markdown] task="moving-to-ddp/metrics"
-# The group is already joined, and the tensors are on this rank's GPU. Return, in every rank, the accuracy over
-# all the ranks' rows, as a float. The ranks have different numbers of rows, and one may have none.
+# The group is already joined, and the tensors are on this rank's GPU. Return, in every rank, the
+# accuracy over all the ranks' rows, as a float. The ranks have different numbers of rows, and one
+# may have none.
 
 
 # %% answer="moving-to-ddp/metrics"
@@ -136,8 +138,8 @@ def accuracy(logits, labels):
 # ## Old acquaintances
 
 # %% [markdown] task="moving-to-ddp/survivors"
-# The five forum models of lessons 01 to 05 are moved with `.cuda()`, unrepaired, and called under DDP. Say
-# `True` for each that still shows its symptom. The check tries them in real processes.
+# The five forum models of lessons 01 to 05 are moved with `.cuda()`, unrepaired, and called under
+# DDP. Say `True` for each that still shows its symptom. The check tries them in real processes.
 
 # %% answer="moving-to-ddp/survivors"
 still_fails = {
@@ -149,9 +151,9 @@ still_fails = {
 }
 
 # %% [markdown]
-# Whatever needs the whole batch is still your job. Buffers are overwritten with rank 0's before each forward
-# pass, so BatchNorm's running statistics follow one shard, as before; `nn.SyncBatchNorm` pools them, on GPUs
-# only. A contrastive loss still sees one rank's rows.
+# Whatever needs the whole batch is still your job. Buffers are overwritten with rank 0's before
+# each forward pass, so BatchNorm's running statistics follow one shard, as before;
+# `nn.SyncBatchNorm` pools them, on GPUs only. A contrastive loss still sees one rank's rows.
 #
 # ## Out of the notebook
 #
@@ -164,15 +166,16 @@ still_fails = {
 # For several machines, run this on each, with its own `--node-rank`:
 #
 # ```
-# torchrun --nnodes 3 --nproc-per-node 4 --node-rank 1 --master-addr FIRST_NODE --master-port 29500 train.py
+# torchrun --nnodes 3 --nproc-per-node 4 --node-rank 1 \
+#     --master-addr FIRST_NODE --master-port 29500 train.py
 # ```
 #
-# Each process learns who it is from `RANK` (among all), `LOCAL_RANK` (on its node) and `WORLD_SIZE`. Save
-# checkpoints from rank 0 only, and from `wrapped.module`.
+# Each process learns who it is from `RANK` (among all), `LOCAL_RANK` (on its node) and
+# `WORLD_SIZE`. Save checkpoints from rank 0 only, and from `wrapped.module`.
 
 # %% [markdown] task="moving-to-ddp/torchrun"
-# You are the **third** process started by that second command, and your DataLoader has `batch_size=32`. Fill
-# in the numbers.
+# You are the **third** process started by that second command, and your DataLoader has
+# `batch_size=32`. Fill in the numbers.
 
 # %% answer="moving-to-ddp/torchrun"
 cluster = {
@@ -186,7 +189,8 @@ cluster = {
 # %% [markdown]
 # ## Remember
 #
-# Under DDP your module is itself again, and the rest is up to you: **choose the GPU** by `LOCAL_RANK`, **call
-# the wrapper**, **share out the data** (and call `set_epoch`), and **reduce** whatever you report.
+# Under DDP your module is itself again, and the rest is up to you: **choose the GPU** by
+# `LOCAL_RANK`, **call the wrapper**, **share out the data** (and call `set_epoch`), and **reduce**
+# whatever you report.
 #
 # Next: [10 · Capstone](10_capstone.ipynb)

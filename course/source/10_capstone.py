@@ -3,8 +3,8 @@
 #
 # A message from a colleague, who is now on holiday:
 #
-# > The tagger was great on my workstation. On the two-GPU server it trains without any errors, but it is much
-# > worse. Probably the learning rate? Could you take a look?
+# > The tagger was great on my workstation. On the two-GPU server it trains without any errors, but
+# > it is much worse. Probably the learning rate? Could you take a look?
 #
 # It is not the learning rate. This time nobody tells you what the bugs are, or how many.
 
@@ -30,9 +30,9 @@ dp_lessons.use_gpus(2)
 # %% [markdown]
 # ## The job
 #
-# Two sensors listen to a machine, and the model says at each moment whether it is idle, turning slowly or
-# turning fast. The sensors are on different scales, so each batch comes with a `gain` for each sensor. A batch
-# is sorted by length and padded, with `-100` as the padding's label.
+# Two sensors listen to a machine, and the model says at each moment whether it is idle, turning
+# slowly or turning fast. The sensors are on different scales, so each batch comes with a `gain` for
+# each sensor. A batch is sorted by length and padded, with `-100` as the padding's label.
 
 # %%
 x, labels, gain = recordings(8, seed=3)
@@ -58,15 +58,15 @@ from dp_lessons.lessons.capstone import InheritedTagger
 
 # %% role="setup"
 def learning_curve(make, device_ids):
-    """Accuracy on held-out recordings, every 4 training steps."""
+    """Accuracy on held-out recordings, every 2 training steps."""
     torch.manual_seed(0)
     model = make().cuda()
     run = nn.DataParallel(model, device_ids)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     x, labels, gain = (part.cuda() for part in recordings(64, seed=1000))
     curve = {}
-    for step in range(81):
-        if step % 4 == 0:
+    for step in range(41):
+        if step % 2 == 0:
             with torch.no_grad():
                 guesses = model.eval().logits(x, gain).argmax(2)
             curve[step] = ((guesses == labels).sum() / (labels != -100).sum()).item()
@@ -101,15 +101,15 @@ plot_curves(curves)
 # %% [markdown]
 # ## Triage
 #
-# Read the model first, and form your suspicions. Then see what the tools make of it. They can tell you what
-# happened inside one call; what `loss` does with the result is for you to judge.
+# Read the model first, and form your suspicions. Then see what the tools make of it. They can tell
+# you what happened inside one call; what `loss` does with the result is for you to judge.
 
 # %%
 dp_lessons.diagnose(InheritedTagger(), (x, labels, gain))
 
 # %% [markdown] task="capstone/triage"
-# For each method, say `True` if it makes training on 2 GPUs differ from training on one, and `False` if it is
-# innocent. The check says only how many you have wrong.
+# For each method, say `True` if it makes training on 2 GPUs differ from training on one, and
+# `False` if it is innocent. The check says only how many you have wrong.
 
 # %% answer="capstone/triage"
 faulty = {
@@ -122,13 +122,13 @@ faulty = {
 }
 
 # %% [markdown] task="capstone/repair"
-# Override whatever you need, so that `model.loss(wrapped, x, labels, gain)` gives, step after step and on any
-# number of GPUs and rows, the loss and the gradients that `InheritedTagger` gives on one device. The layers must
-# run in the replicas.
+# Override whatever you need, so that `model.loss(wrapped, x, labels, gain)` gives, step after step
+# and on any number of GPUs and rows, the loss and the gradients that `InheritedTagger` gives on one
+# device. The layers must run in the replicas.
 #
-# Keep the constructor's arguments and the parameters' names. In eval mode, `model.logits(x, gain)` must match
-# too, and must not advance the fade. What `forward` takes and returns is up to you. The check runs the model
-# after `.double()`.
+# Keep the constructor's arguments and the parameters' names. In eval mode, `model.logits(x, gain)`
+# must match too, and must not advance the fade. What `forward` takes and returns is up to you. The
+# check runs the model after `.double()`.
 
 
 # %% answer="capstone/repair"
@@ -149,13 +149,14 @@ plot_curves({**curves, "2 GPUs, your Tagger": learning_curve(Tagger, [0, 1])})
 # %% [markdown]
 # ## Never again
 #
-# Curves are slow, and a small bug hides in them. A few steps and a subtraction make a test that you can put in
-# any project's CI, on simulated GPUs.
+# Curves are slow, and a small bug hides in them. A few steps and a subtraction make a test that you
+# can put in any project's CI, on simulated GPUs.
 
 # %% [markdown] task="capstone/match"
-# `model` is on GPU 0 and has a `loss(run, *batch)` method, like the tagger; the batches are on GPU 0 too. Train one
-# copy of it on one GPU and another under DataParallel on all GPUs, with one step of plain SGD at `lr=0.1` for each
-# batch. Return the largest absolute difference between the two `state_dict()`s. Leave `model` as it was.
+# `model` is on GPU 0 and has a `loss(run, *batch)` method, like the tagger; the batches are on GPU
+# 0 too. Train one copy of it on one GPU and another under DataParallel on all GPUs, with one step
+# of plain SGD at `lr=0.1` for each batch. Return the largest absolute difference between the two
+# `state_dict()`s. Leave `model` as it was.
 
 
 # %% answer="capstone/match"
@@ -177,11 +178,12 @@ except NotImplementedError:
 # **Predict:** had your colleague used DDP, how many of the faults would there have been?
 
 # %% [markdown] task="capstone/ddp"
-# `model` is an **unrepaired** `InheritedTagger`. `train_rank` runs in every rank, with its GPU chosen and the
-# process group joined. Every rank is given the same model and the same whole batches, on the CPU.
+# `model` is an **unrepaired** `InheritedTagger`. `train_rank` runs in every rank, with its GPU
+# chosen and the process group joined. Every rank is given the same model and the same whole
+# batches, on the CPU.
 #
-# Train the model in place under DDP, each rank on its equal share of the rows, so that it ends with the weights
-# that this one-GPU loop gives.
+# Train the model in place under DDP, each rank on its equal share of the rows, so that it ends with
+# the weights that this one-GPU loop gives.
 
 
 # %% answer="capstone/ddp"
@@ -195,8 +197,9 @@ def train_rank(model, batches):
 
 
 # %% [markdown] task="capstone/write-up"
-# Reply in about 100 words. Which fault did the most harm, and why did nothing raise? What test would have caught
-# it? What would still need care under DDP? Your instructor marks this one: double-click the cell below to write.
+# Reply in about 100 words. Which fault did the most harm, and why did nothing raise? What test
+# would have caught it? What would still need care under DDP? Your instructor marks this one:
+# double-click the cell below to write.
 
 # %% [markdown] answer="capstone/write-up"
 # *Your reply here.*
@@ -204,9 +207,9 @@ def train_rank(model, batches):
 # %% [markdown]
 # ## Remember
 #
-# A model that runs is not a model that works. Before you trust several GPUs, **train a few steps both ways and
-# compare**. When they differ, go through the four steps: what was cut, what was copied, what was written, and what
-# was joined.
+# A model that runs is not a model that works. Before you trust several GPUs, **train a few steps
+# both ways and compare**. When they differ, go through the four steps: what was cut, what was
+# copied, what was written, and what was joined.
 #
 # For your own models, from a terminal:
 #

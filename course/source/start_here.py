@@ -2,9 +2,9 @@
 # # Why PyTorch models break on several GPUs
 #
 # Your model works. You wrap it in `nn.DataParallel`, and it crashes, or worse, it does not. In this
-# course you meet each way that happens, look inside, and fix it. You need to have trained a model in
-# PyTorch before. You do not need a GPU: where there are too few, the devices are simulated, while
-# DataParallel itself is always the real one.
+# course you meet each way that happens, look inside, and fix it. You need to have trained a model
+# in PyTorch before. You do not need a GPU: where there are too few, the devices are simulated,
+# while DataParallel itself is always the real one.
 #
 # Take the lessons in order. Each takes 30 to 45 minutes, and the capstone about an hour.
 #
@@ -23,8 +23,8 @@ dp_lessons.status()
 # %% [markdown]
 # ## How it works
 #
-# Each exercise has a cell for your answer and, under it, a check. Edit the first, run both. Add cells
-# of your own wherever you like.
+# Each exercise has a cell for your answer and, under it, a check. Edit the first, run both. Add
+# cells of your own wherever you like.
 #
 # | In a new cell, after a check | |
 # |:--|:--|
@@ -35,6 +35,6 @@ dp_lessons.status()
 # | In a terminal, in this folder | |
 # |:--|:--|
 # | `dp-lessons status` | Your progress |
-# | `dp-lessons check 02` | Before handing in: runs the saved notebook afresh and counts the points |
+# | `dp-lessons check 02` | Before handing in: reruns the saved notebook and counts points |
 # | `dp-lessons reset 02` | A fresh copy of a lesson; your old one is kept |
 # | `dp-lessons doctor` | Versions, devices and a self-test, for when something seems broken |

@@ -10,12 +10,12 @@ from dp_lessons.exercises.verdict import Verdict
 if TYPE_CHECKING:
     from dp_lessons.exercises.definition import Exercise
 
-_LOOKS = {"passed": ("#2e9e5b", "✔"), "failed": ("#d9730d", "✘"), "not_attempted": ("#888888", "○")}
+LOOKS = {"passed": ("#2e9e5b", "✔"), "failed": ("#d9730d", "✘"), "not_attempted": ("#888888", "○")}
 _CODE = 'style="white-space:pre-wrap;margin:.3em 0;background:none"'
 
 
 def verdict(exercise: "Exercise", result: Verdict) -> None:
-    colour, mark = _LOOKS[result.status]
+    colour, mark = LOOKS[result.status]
     heading, _, rest = result.message.partition(":")
     body = f"<b>{mark} {heading}:</b>{_prose(rest)}"
     text = result.message

@@ -34,7 +34,8 @@ class Report:
     cause: str
 
     def __str__(self) -> str:
-        return "\n".join(filter(None, [self.origin, *self.lines[-2:], self.cause]))
+        deeper = [line for line in self.lines if ", in <module>" not in line] or self.lines
+        return "\n".join(filter(None, [self.origin, *deeper[-2:], self.cause]))
 
 
 def summarise(error: BaseException) -> Report:
@@ -48,7 +49,7 @@ def summarise(error: BaseException) -> Report:
         stack += parts[-1]
         cause = parts[-1][frames[-1].end() :] if frames else parts[-1]
     lines = tuple(
-        f"  line {number}, in {function}: {code.strip().partition(chr(10))[0]}".rstrip(": ")
+        f"  line {number}, in {function}: {code.strip().partition(chr(10))[0]}"
         for path, number, function, code in _FRAME.findall(stack)
         if not path.startswith(_LIBRARIES)
     )
@@ -59,9 +60,10 @@ def summarise(error: BaseException) -> Report:
 @contextlib.contextmanager
 def expect_error(*kinds: type[Exception]) -> Iterator[None]:
     """Show the exception that the block is meant to raise, and let the notebook go on."""
+    expected = kinds or (Exception,)
     try:
         yield
-    except kinds or Exception as error:
+    except expected as error:
         display.error(str(summarise(error)))
     else:
         display.note("This was expected to fail, but it ran without an error.")

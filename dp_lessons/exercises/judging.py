@@ -99,7 +99,8 @@ def _explain(exercise: "Exercise", report: errors.Report, trial: Trial) -> Failu
 @contextlib.contextmanager
 def _repeatable(case: Case) -> Iterator[None]:
     """The same conditions whatever the notebook did before, and no trace left afterwards."""
-    python_state, dtype = random.getstate(), torch.get_default_dtype()
+    python_state = random.getstate()
+    dtype, threads = torch.get_default_dtype(), torch.get_num_threads()
     with (
         torch.random.fork_rng(range(case.gpus)),
         torch.enable_grad(),
@@ -111,10 +112,12 @@ def _repeatable(case: Case) -> Iterator[None]:
             random.seed(case.seed)
             torch.manual_seed(case.seed)
             torch.set_default_dtype(torch.float32)
+            torch.set_num_threads(1)  # the tensors are tiny, and thread pools only get in the way
             yield
         finally:
             random.setstate(python_state)
             torch.set_default_dtype(dtype)
+            torch.set_num_threads(threads)
 
 
 def _praise(exercise: "Exercise", cases: Sequence[Case]) -> str:

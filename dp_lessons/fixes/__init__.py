@@ -3,3 +3,27 @@
 In each module, the text under `# %% <exercise id>` is that exercise's reference answer, which
 `ex.solution()` shows and the build puts into the master notebook.
 """
+
+from dp_lessons.fixes.gather import contrastive_loss, mean_loss
+from dp_lessons.fixes.keyerror_on_replicate import trainable_parameters
+from dp_lessons.fixes.lost_buffers import BatchRenorm, WholeBatchNorm
+from dp_lessons.fixes.replica_identity import features_of
+from dp_lessons.fixes.split_args import Whole
+from dp_lessons.fixes.tensor_vs_parameter import maml_loss, run_fast
+from dp_lessons.fixes.unmoved_attributes import find_strays
+from dp_lessons.fixes.wrapper_and_batch_axis import CallsMethod, load_weights
+
+__all__ = [
+    "BatchRenorm",
+    "CallsMethod",
+    "Whole",
+    "WholeBatchNorm",
+    "contrastive_loss",
+    "features_of",
+    "find_strays",
+    "load_weights",
+    "maml_loss",
+    "mean_loss",
+    "run_fast",
+    "trainable_parameters",
+]

@@ -78,8 +78,8 @@ def train_rank(model: Any, batches: Sequence[Sequence[Tensor]]) -> None:
 
 # %% capstone/write-up
 # The lost step count did the most harm. Each replica counted one step and was thrown away, so the
-# block stayed at a tenth of its strength in training and was switched off in evaluation; without
-# it the model sees one moment at a time and cannot tell slow from fast. Nothing raised, because a
+# block stayed at a tenth of its strength in training and was switched off in evaluation, where
+# the model did no better than guessing. Nothing raised, because a
 # write to a replica is legal. Training a few steps on one GPU and on two, and comparing the
 # states, would have caught it. Under DDP the count, the gain and the penalty mend themselves, but
 # the loss still has to be weighted by each rank's tokens.

@@ -156,7 +156,7 @@ def _test_match(training_gap: Any, t: Trial) -> None:
 
 
 def _gap(a: nn.Module, b: nn.Module) -> float:
-    return float(torch.dist(*map(_flat, (a, b)), p=torch.inf))
+    return float(torch.dist(_flat(a), _flat(b), p=torch.inf))
 
 
 def _flat(model: nn.Module) -> Tensor:
@@ -213,7 +213,8 @@ LESSON = Lesson(
             minutes=20,
             test=_test_repair,
             hints=(
-                "`loss` runs once, on your own module, outside the replicas. What could move there?",
+                "`loss` runs once, on your own module, outside the replicas. What could move "
+                "there?",
                 "Lessons 02, 04, 06 and 07 each have one of the faults.",
                 "Let `forward` return a sum over its tokens. Count the step, divide and add the "
                 "penalty in `loss`, and pass `gain` so that each replica gets all of it.",
@@ -256,7 +257,7 @@ LESSON = Lesson(
             points=3,
             minutes=8,
             hints=(
-                "Use the curves: what could the model still tell apart without its block?",
+                "Put the faults back into your `Tagger` one at a time, and look at the curves.",
                 "A test that would have caught all of it is the one that you wrote in exercise 3.",
             ),
         ),

@@ -59,11 +59,9 @@ def _test_mean_loss(mean_loss: Any, t: Trial) -> None:
         shards = list(zip(tokens.chunk(t.gpus), (target >= 0).chunk(t.gpus), strict=True))
         means = torch.stack([part.sum() / real.sum() for part, real in shards])
         share = torch.tensor([len(part) / t.rows for part, _ in shards])
-        advice = "Each shard's mean needs the weight of its real tokens, not of its rows."
+        advice = "A shard's mean should count by its real tokens: not equally, and not by rows."
         known = {
-            Mistake(
-                "mean of means", "A mean of means gives a short shard too much say."
-            ): means.mean(),
+            Mistake("mean of means", advice): means.mean(),
             Mistake("weighted by rows", advice): share @ means,
             Mistake("counts padding", "Divide by the number of real tokens."): tokens.mean(),
         }
@@ -222,7 +220,8 @@ LESSON = Lesson(
             minutes=6,
             test=_test_contrastive,
             hints=(
-                "Which part of the computation treats each row on its own, and which part does not?",
+                "Which part of the computation treats each row on its own, and which part does "
+                "not?",
                 "Gather is differentiable: whatever you compute after it trains the encoder too.",
             ),
         ),

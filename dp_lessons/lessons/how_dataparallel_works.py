@@ -148,7 +148,8 @@ LESSON = Lesson(
                 )
             },
             hints=(
-                "Each step's result is the next one's input: shards, replicas, outputs, one tensor.",
+                "Each step's result is the next one's input: shards, replicas, outputs, one "
+                "tensor.",
                 "After scattering, `device_ids[:len(shards)]` are the GPUs that have work.",
             ),
         ),

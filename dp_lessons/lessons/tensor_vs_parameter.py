@@ -1,6 +1,7 @@
 """Lesson 05: a replica's weights are new, plain tensors."""
 
 import copy
+import itertools
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -67,10 +68,9 @@ def _has_fast(layer: Any) -> bool:
 
 def _network(t: Trial) -> tuple[nn.Module, dict[str, Tensor]]:
     """A float64 model on GPU 0, and a CPU twin of each weight."""
-    sizes = [t.width, 9, 10, 1][: 3 + t.rows % 2]
-    sizes[-1] = 1
+    sizes = [t.width, 9, 10, 1] if t.rows % 2 else [t.width, 9, 1]
     stack: list[nn.Module] = []
-    for n_in, n_out in zip(sizes, sizes[1:], strict=False):
+    for n_in, n_out in itertools.pairwise(sizes):
         stack += [nn.Linear(n_in, n_out), nn.Tanh()]
     model = nn.Sequential(*stack[:-1]).double()
     twins = {name: p.detach().clone().requires_grad_() for name, p in model.named_parameters()}

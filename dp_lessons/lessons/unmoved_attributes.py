@@ -203,7 +203,8 @@ LESSON = Lesson(
             ),
             hints=(
                 "`.cuda()` visits parameters, buffers and submodules, and nothing else.",
-                "Assignment registers a Parameter or a Module, but only if it is assigned directly.",
+                "Assignment registers a Parameter or a Module, but only if it is assigned "
+                "directly.",
             ),
         ),
         Exercise(

@@ -220,7 +220,8 @@ LESSON = Lesson(
             minutes=10,
             test=_test_lists,
             hints=(
-                "Only tensors are cut. Is there a tensor that would tell a replica which rows it has?",
+                "Only tensors are cut. Is there a tensor that would tell a replica which rows "
+                "it has?",
                 "Send `torch.arange(len(x))` along, to a small module that picks those entries "
                 "from the list and calls the model.",
             ),

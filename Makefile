@@ -1,0 +1,104 @@
+# Without PYTHON=..., targets use .venv and set it up when needed.
+ifdef PYTHON
+READY :=
+else
+PYTHON := .venv/bin/python
+READY := .venv/.ready
+endif
+BASE_PYTHON ?= python3
+TORCH_VERSIONS ?= 2.13.0 2.14.1 2.15.0
+
+# Paths reach the commands through the environment, so spaces and quotes in them stay text.
+named = $(if $(value $(1)),$(2)"$$DP_MAKE_$(1)")
+override DP_MAKE_SUBMISSIONS := $(value SUBMISSIONS)
+override DP_MAKE_OUT := $(value OUT)
+override DP_MAKE_ROSTER := $(value ROSTER)
+override DP_MAKE_LESSON := $(value LESSON)
+export DP_MAKE_SUBMISSIONS DP_MAKE_OUT DP_MAKE_ROSTER DP_MAKE_LESSON
+unexport SUBMISSIONS OUT ROSTER LESSON
+
+.DEFAULT_GOAL := help
+.NOTPARALLEL:
+.PHONY: help setup lab status release sample-class grade formgrader gradescope site notebooks \
+	lint test test-gpu test-torch test-transformers test-install sweep bench
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^##/ {print "\n" substr($$0, 4)} /^[a-z-]+:.*## / {printf "  %-18s %s\n", $$1, $$2}' Makefile
+	@printf '\nPYTHON=path/to/python makes any target use an existing environment.\n'
+
+## Learners
+lab: $(READY) ## Copy the course to work/ (never over your edits) and open JupyterLab
+	"$(PYTHON)" -m dp_lessons start work $(LAB_FLAGS)
+
+status: $(READY) ## Show your progress
+	@"$(PYTHON)" -m dp_lessons status work
+
+setup: $(READY) ## Only install: pinned versions into .venv, or the project into PYTHON
+ifeq ($(READY),)
+	"$(PYTHON)" -m pip install -e ".[dev]"
+endif
+
+.venv/.ready: pyproject.toml constraints.txt
+	@$(BASE_PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make BASE_PYTHON=python3.11")'
+	test -x .venv/bin/python || $(BASE_PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --quiet -c constraints.txt -e ".[dev]"
+	touch $@
+
+## Instructors
+release: $(READY) ## Build build/nbgrader/ and dist/student-bundle.zip
+	"$(PYTHON)" -m autograder release
+
+sample-class: $(READY) ## Write example submissions to build/sample-class/
+	"$(PYTHON)" -m autograder sample-class
+
+grade: $(READY) ## Grade [SUBMISSIONS=folder or zip] [OUT=folder] [ROSTER=csv] [LESSON=02]
+	"$(PYTHON)" -m autograder grade $(call named,OUT,--out=) $(call named,ROSTER,--roster=) \
+		$(call named,LESSON,--lesson=) $(call named,SUBMISSIONS,-- )
+
+formgrader: $(READY) ## Open the gradebook for manual marks [OUT=folder]
+	"$(PYTHON)" -m autograder formgrader $(call named,OUT,--out=)
+
+gradescope: $(READY) ## Build the autograder zip for Gradescope [LESSON=02]
+	"$(PYTHON)" -m autograder gradescope $(call named,LESSON,--lesson=)
+
+site: $(READY) ## Build the lessons as a static site in build/site/
+	"$(PYTHON)" -m autograder.course site build/site
+
+## Authors
+notebooks: $(READY) ## Rebuild course/notebooks/ from course/source/
+	"$(PYTHON)" -m autograder.course notebooks course/notebooks
+
+lint: $(READY) ## Run ruff and mypy
+	"$(PYTHON)" -m ruff check .
+	"$(PYTHON)" -m ruff format --check .
+	"$(PYTHON)" -m mypy
+
+test: lint ## Lint, types and tests
+	"$(PYTHON)" -m pytest -n auto --dist loadgroup
+
+test-gpu: $(READY) ## Run the conformance suite on real GPUs
+	DP_LESSONS_GPUS=real "$(PYTHON)" -m pytest tests/conformance
+
+test-torch: ## Run the tests on each supported torch (several GB each)
+	set -e; for version in $(TORCH_VERSIONS); do \
+		$(BASE_PYTHON) -m venv .venv-torch-$$version; \
+		grep -v '^torch==' constraints.txt > .venv-torch-$$version/constraints.txt; \
+		.venv-torch-$$version/bin/python -m pip install --quiet \
+			-c .venv-torch-$$version/constraints.txt torch==$$version -e ".[dev]"; \
+		.venv-torch-$$version/bin/python -m pytest -n auto --dist loadgroup; \
+	done
+
+test-transformers: $(READY) ## Install transformers, and train BERT and GPT-2 under DataParallel
+	"$(PYTHON)" -m pip install --quiet --upgrade --target build/transformers transformers
+	PYTHONPATH=build/transformers "$(PYTHON)" -m pytest tests/extra
+
+test-install: $(READY) ## Install the bundle, a wheel and the git repository afresh, and use them
+	"$(PYTHON)" -m pytest tests/install
+
+sweep: $(READY) ## Run all of torch's operator and module samples on the simulator
+	"$(PYTHON)" tools/op_sweep.py
+
+bench: $(READY) ## Measure the speed figures in the docs
+	status=0; for name in simulator diagnosis lessons grading; do \
+		"$(PYTHON)" -m benchmarks.$$name || status=1; \
+	done; exit $$status

@@ -1,0 +1,52 @@
+"""`dp-lessons check [LESSON ...]`. Exits with 0 only if every check passes."""
+
+import argparse
+import textwrap
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from dp_lessons.workspace.rehearsal import Rehearsal
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "lessons", nargs="*", metavar="LESSON", help="numbers, names or paths (default: all)"
+    )
+    parser.add_argument("--dir", type=Path, help="your course folder (default: here, or ./work)")
+    parser.add_argument("--timeout", type=int, default=120, help="seconds a cell (default: 120)")
+
+
+def run(args: argparse.Namespace) -> int:
+    from dp_lessons.workspace.files import find_folder, find_notebook
+    from dp_lessons.workspace.rehearsal import rehearse
+
+    paths = [find_notebook(name, args.dir) for name in args.lessons]
+    paths = paths or sorted(find_folder(args.dir).glob("[0-9][0-9]_*.ipynb"))
+    complete = []
+    for path in paths:
+        print(f"{path}, as last saved:", flush=True)
+        complete.append(_report(rehearse(path, args.timeout)))
+    print("Grading also tries other GPU counts, shapes and seeds.")
+    return 0 if all(complete) else 1
+
+
+def _report(rehearsal: "Rehearsal") -> bool:
+    earned = possible = 0
+    for item in rehearsal.lesson.exercises:
+        if item.kind == "written":
+            print(f"  -/{item.points}  {item.title}: marked by your instructor")
+            continue
+        status, message = rehearsal.results.get(item, ("missing", "Its check did not run."))
+        points = item.points if status == "passed" else 0
+        earned, possible = earned + points, possible + item.points
+        print(
+            f"  {points}/{item.points}  {item.title}"
+            + ": not attempted" * (status == "not_attempted")
+        )
+        if status in ("failed", "missing"):
+            print(textwrap.indent(message, " " * 7))
+    for problem in rehearsal.problems:
+        print(f"  ! {problem}")
+    print(f"  {earned} of {possible} points from the visible checks\n")
+    return earned == possible

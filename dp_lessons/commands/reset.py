@@ -1,0 +1,19 @@
+"""`dp-lessons reset LESSON`"""
+
+import argparse
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("lesson", help="a number such as 02, a name, or a notebook's path")
+    parser.add_argument("--dir", type=Path, help="your course folder (default: here, or ./work)")
+
+
+def run(args: argparse.Namespace) -> int:
+    from dp_lessons.workspace.files import find_notebook, reset
+
+    notebook = find_notebook(args.lesson, args.dir)
+    kept = reset(notebook)
+    print(f"{notebook} is fresh." + (f" Your old copy is {kept}." if kept else ""))
+    print("If it is open in JupyterLab, choose File > Reload Notebook from Disk.")
+    return 0

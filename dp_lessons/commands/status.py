@@ -1,0 +1,14 @@
+"""`dp-lessons status [DIR]`"""
+
+import argparse
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", nargs="?", metavar="DIR", help="default: here, or ./work")
+
+
+def run(args: argparse.Namespace) -> int:
+    from dp_lessons.workspace import status
+
+    print(status(args.folder))
+    return 0

@@ -1,0 +1,76 @@
+"""Puts notebooks into a learner's folder. Nothing here ever overwrites or deletes their work."""
+
+import itertools
+from pathlib import Path
+
+from dp_lessons.errors import WorkspaceError
+from dp_lessons.exercises import notebook_folder
+from dp_lessons.exercises.progress import STATE_FOLDER, record
+from dp_lessons.lessons import all_lessons
+
+DEFAULT_FOLDER = Path("work")
+START_PAGE = "start_here.ipynb"
+
+
+def copy_course(folder: Path) -> list[Path]:
+    """Copy the notebooks that `folder` lacks, and return them."""
+    if folder.resolve() == notebook_folder().resolve():
+        raise WorkspaceError(f"{folder} holds the pristine notebooks. Choose another folder.")
+    if folder.exists() and not folder.is_dir():
+        raise WorkspaceError(f"{folder} is a file. Choose a folder for the course.")
+    (folder / STATE_FOLDER).mkdir(parents=True, exist_ok=True)
+    copied = []
+    for source in sorted(notebook_folder().glob("*.ipynb")):
+        try:
+            with (folder / source.name).open("xb") as copy:
+                copy.write(source.read_bytes())
+        except FileExistsError:
+            continue
+        copied.append(folder / source.name)
+    return copied
+
+
+def find_folder(named: Path | None = None) -> Path:
+    """The named folder, or else whichever of the usual places holds the course."""
+    places = [named] if named else [Path(), DEFAULT_FOLDER, Path("notebooks")]
+    for place in places:
+        if (place / STATE_FOLDER).is_dir() or any(
+            (place / f"{lesson.name}.ipynb").is_file() for lesson in all_lessons()
+        ):
+            return place
+    raise WorkspaceError(
+        f"There is no copy of the course in {(named or Path()).resolve()}. "
+        "Go to your course folder, or make one with `dp-lessons start`."
+    )
+
+
+def find_notebook(name: str, folder: Path | None = None) -> Path:
+    """The notebook meant by "2", "02", "lost-buffers", "02_lost_buffers" or a path."""
+    path = Path(name)
+    if path.suffix == ".ipynb" and folder is None and (path.is_file() or path.name != name):
+        return path
+    wanted = path.stem.lower().replace("-", "_")
+    for lesson in all_lessons():
+        number, _, stem = lesson.name.partition("_")
+        if wanted in (lesson.name, stem) or wanted.zfill(2) == number:
+            return find_folder(folder) / f"{lesson.name}.ipynb"
+    names = ", ".join(lesson.name for lesson in all_lessons())
+    raise WorkspaceError(f"There is no lesson or notebook {name!r}. The lessons are {names}.")
+
+
+def reset(notebook: Path) -> Path | None:
+    """Replace a lesson's notebook with a fresh one. Returns where the old one now is."""
+    lesson = next((each for each in all_lessons() if each.name == notebook.stem), None)
+    if lesson is None:
+        raise WorkspaceError(f"{notebook.name} is not the name of a lesson's notebook.")
+    folder = find_folder(notebook.parent)
+    fresh = (notebook_folder() / notebook.name).read_bytes()
+    kept = None
+    if notebook.exists() and notebook.read_bytes() != fresh:
+        (folder / "old").mkdir(exist_ok=True)
+        names = (folder / "old" / f"{notebook.stem}.{n}.ipynb" for n in itertools.count(1))
+        kept = notebook.rename(next(name for name in names if not name.exists()))
+    notebook.write_bytes(fresh)
+    for exercise in lesson.exercises:
+        record(exercise.id, "not_attempted", folder)
+    return kept

@@ -1,0 +1,79 @@
+"""Runs a saved notebook in a fresh kernel, to learn what its visible checks give."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import nbformat
+from nbclient import NotebookClient
+from nbclient.exceptions import CellTimeoutError, DeadKernelError
+
+from dp_lessons.errors import WorkspaceError
+from dp_lessons.exercises import Exercise, Lesson
+from dp_lessons.lessons import all_lessons
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """`results` has the status and message of each exercise whose check ran."""
+
+    lesson: Lesson
+    results: dict[Exercise, tuple[str, str]]
+    problems: list[str]
+
+
+def rehearse(path: Path, timeout: int = 120) -> Rehearsal:
+    """The file is only read. `timeout` is in seconds, for each cell."""
+    notebook = _read(path)
+    lesson = _lesson_of(notebook, path)
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            cell.outputs = []  # a saved verdict says nothing about the code as it is now
+    client = NotebookClient(
+        notebook,
+        kernel_name="python3",
+        timeout=timeout,
+        interrupt_on_timeout=True,
+        allow_errors=True,
+        resources={"metadata": {"path": str(path.parent)}},
+        extra_arguments=["--IPKernelApp.log_level=ERROR"],
+    )
+    problems = []
+    try:
+        client.execute()
+    except (DeadKernelError, CellTimeoutError):
+        problems.append("The kernel died or hung, so the cells after that did not run.")
+    exercises = {item.id: item for item in lesson.exercises}
+    results = {}
+    for number, cell in enumerate(notebook.cells, 1):
+        for output in cell.get("outputs", []):
+            if output.output_type == "error":
+                cause = f"raised {output.ename}: {output.evalue.strip()[:200]}"
+                if output.ename == "KeyboardInterrupt":
+                    cause = f"was stopped after {timeout} s"
+                first_line = cell.source.strip().partition("\n")[0][:50]
+                problems.append(f"Cell {number} ({first_line}) {cause}")
+            record = output.get("metadata", {}).get("dp_lessons", {})
+            if record.get("exercise") in exercises:
+                results[exercises[record["exercise"]]] = record["status"], record["message"]
+    return Rehearsal(lesson, results, problems)
+
+
+def _read(path: Path) -> Any:
+    try:
+        return nbformat.reads(path.read_text(encoding="utf-8-sig"), as_version=4)
+    except OSError as error:
+        raise WorkspaceError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, AttributeError, nbformat.ValidationError):
+        raise WorkspaceError(f"{path} is not a notebook, or is damaged.") from None
+
+
+def _lesson_of(notebook: Any, path: Path) -> Lesson:
+    """By the exercises that it checks, since names and metadata do not survive every editor."""
+    code = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "code")
+    slugs = re.findall(r"""exercise\(\s*["']([\w-]+)/""", code)
+    lesson = max(all_lessons(), key=lambda each: slugs.count(each.slug))
+    if lesson.slug not in slugs:
+        raise WorkspaceError(f"{path} has none of the course's checks in it.")
+    return lesson

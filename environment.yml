@@ -1,0 +1,20 @@
+# conda env create -f environment.yml && conda activate dp-lessons && make lab PYTHON=python
+name: dp-lessons
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.11
+  - pytorch>=2.13,<2.16
+  - numpy>=1.26
+  - matplotlib-base>=3.9
+  - jupyterlab>=4.2
+  - nbgrader>=0.9.5,<0.10
+  - jupytext>=1.16
+  - cloudpickle>=3
+  - psutil>=6
+  - tqdm>=4.66
+  - make
+  - pip
+  - pip:
+      - -e .
