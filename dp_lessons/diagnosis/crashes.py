@@ -1,0 +1,63 @@
+"""Explain an exception that no repair got past."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from dp_lessons.diagnosis.arguments import parts_of, suspects, was_split
+from dp_lessons.diagnosis.findings import Finding, finding
+from dp_lessons.diagnosis.lab import Lab
+from dp_lessons.diagnosis.results import symptom
+from dp_lessons.diagnosis.runs import ParallelRun
+from dp_lessons.diagnosis.wording import shown
+from dp_lessons.tracing.reach import Place
+from dp_lessons.tracing.records import Site
+from dp_lessons.tracing.sites import error_site
+
+
+def explain(lab: Lab, run: ParallelRun) -> Iterator[Finding]:
+    subject, call = lab.subject, run.call
+    effect = symptom(lab.reference(run.repairer.repairs), run)
+    if call.stage == "scatter":
+        for path, value in parts_of(subject).items():
+            if isinstance(value, torch.nn.utils.rnn.PackedSequence):
+                cause = f"`{path}` is packed, so its rows are not samples. Pack it inside forward."
+                yield finding("unsplit-argument", path, f"{cause} {effect}")
+                return
+    if not call.errors:
+        yield finding("unexplained", "", effect, run.error and error_site(run.error))
+        return
+    index, error = min(call.errors.items())
+    site = error_site(error)
+    if type(lab.on_shard(run, index).error) is not type(error):
+        yield finding("unexplained", "", effect, site)
+        return
+    effect += " One device does the same when it is given that shard."
+    if wrongly_cut := suspects(subject):
+        for path in wrongly_cut:
+            yield finding("split-argument", path, f"{was_split(subject, path, run)} {effect}", site)
+    elif holder := _holder_of_batch_size(run, subject.batch, site):
+        cause = f"`{holder.path}` ({shown(holder.value)}) fits the whole batch of {subject.batch}."
+        yield finding("shard-dependent", holder.path, f"{cause} {effect}", site)
+    elif run.rows[index] == 1:
+        layer = next(reversed(run.probes[index].normalised), "")
+        yield finding("shard-too-small", layer, f"Shard {index} has one row. {effect}", site)
+    else:
+        cause = f"Shard {index} has {run.rows[index]} of the batch's {subject.batch} rows."
+        yield finding("shard-dependent", "", f"{cause} {effect}", site)
+
+
+def _holder_of_batch_size(run: ParallelRun, batch: int | None, site: Site | None) -> Place | None:
+    """An attribute, named on the failing line, that is the batch size or is sized by it."""
+    for place in run.call.before.places:
+        value, name = place.value, place.path.rpartition(".")[2]
+        sizes = [value] if type(value) is int else list(getattr(value, "shape", ()))
+        if site and name and place.kind != "parameter" and batch in sizes and name in site.code:
+            return place
+    return None
+
+
+def lost_batch_axis(parts: list[Any]) -> bool:
+    """Whether one replica's output has fewer axes, as after `squeeze()` of a single row."""
+    return len({part.dim() for part in parts if isinstance(part, torch.Tensor)}) > 1

@@ -1,0 +1,217 @@
+"""`diagnose`: check the request, choose the device counts, and collect the findings."""
+
+import io
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from dataclasses import replace
+from typing import Any, get_args
+
+import torch
+from torch import nn
+
+from dp_lessons import gpus as devices
+from dp_lessons.diagnosis.findings import Diagnosis, Finding, finding
+from dp_lessons.diagnosis.investigation import Investigation
+from dp_lessons.diagnosis.kinds import Severity
+from dp_lessons.diagnosis.lab import Lab
+from dp_lessons.diagnosis.placement import placement_findings
+from dp_lessons.diagnosis.repairs import Repairs, chunk_sizes
+from dp_lessons.diagnosis.replication import batch_statistics
+from dp_lessons.diagnosis.results import linked_outputs
+from dp_lessons.diagnosis.runs import Subject, lent
+from dp_lessons.diagnosis.wording import definition, quote
+from dp_lessons.tracing import Trace, trace
+from dp_lessons.tracing.reach import join, layers, walk
+from dp_lessons.tracing.sites import error_site
+
+USUAL_COUNTS = (2, 3, 4)
+MOST_GPUS = 8
+# Faults of a batch that is too short for the GPUs, not of the module.
+_OF_SHORT_BATCHES = ("short-batch", "shard-too-small")
+
+
+def diagnose(
+    module: nn.Module,
+    args: Sequence[Any] | torch.Tensor = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dim: int | None = None,
+    gpus: int | Iterable[int] | None = None,
+) -> Diagnosis:
+    """Explain how `module(*args, **kwargs)` under DataParallel differs from one device.
+
+    `module` may be bare or already wrapped, and is run in the mode it is in, train or eval. It, the
+    inputs, their gradients and the random generators are left as they were. `dim` is the batch
+    axis (by default the wrapper's, or 0); `gpus` the device counts to try (by default 2, 3 and 4).
+    """
+    args, kwargs = _checked_call(module, args, kwargs)
+    if dim is None:
+        dim = getattr(module, "dim", 0) if isinstance(module, nn.DataParallel) else 0
+    asked = _checked_counts(gpus) or _own_count(module)
+    usual = () if gpus is not None or _has_own_stages(module) else _usual_counts()
+    counts = tuple(dict.fromkeys((*asked, *usual))) or USUAL_COUNTS[:1]
+    with _undisturbed(max(counts)):
+        findings: list[Finding] = []
+        shown = None
+        for path, subject in _subjects(module, args, kwargs, dim):
+            found, faulty = _examine(subject, counts, set(asked))
+            findings += [replace(f, path=join(path, f.path)) for f in found]
+            if faulty and shown is None:
+                shown = _trace(subject, faulty)
+        simulated = devices.is_simulated()
+    findings.sort(key=lambda found: get_args(Severity).index(found.severity))
+    bare = module.module if isinstance(module, nn.DataParallel) else module
+    return Diagnosis(type(bare).__name__, tuple(sorted(counts)), simulated, findings, shown)
+
+
+def _checked_call(module: Any, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if not isinstance(module, nn.Module):
+        given = (
+            f"the class {module.__name__}" if isinstance(module, type) else type(module).__name__
+        )
+        raise TypeError(f"diagnose needs an instance of nn.Module, not {given}")
+    if isinstance(args, torch.Tensor) or hasattr(args, "_fields"):
+        args = (args,)
+    if not isinstance(args, tuple | list):
+        raise TypeError(
+            f"args must be a tuple of forward's arguments, not {type(args).__name__}: "
+            "write diagnose(module, (batch,))"
+        )
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise TypeError(
+            f"kwargs must be a dict of keyword arguments, not {type(kwargs).__name__}: "
+            "for two inputs, write diagnose(module, (x, y))"
+        )
+    for place in walk(module):
+        if place.registered and isinstance(place.value, torch.Tensor) and place.value.is_meta:
+            raise ValueError(f"{place.path} is on the meta device: diagnose needs real weights")
+    return tuple(args), dict(kwargs or {})
+
+
+def _checked_counts(gpus: int | Iterable[int] | None) -> tuple[int, ...]:
+    if gpus is None:
+        return ()
+    counts = tuple(gpus) if isinstance(gpus, Iterable) else (gpus,)
+    if not counts or not all(isinstance(n, int) and 2 <= n <= MOST_GPUS for n in counts):
+        raise ValueError(f"gpus must be one or more counts from 2 to {MOST_GPUS}, not {gpus!r}")
+    return counts
+
+
+def _own_count(module: nn.Module) -> tuple[int, ...]:
+    is_spread = isinstance(module, nn.DataParallel) and len(module.device_ids) > 1
+    return (len(module.device_ids),) if is_spread else ()
+
+
+def _has_own_stages(module: nn.Module) -> bool:
+    """A wrapper that scatters in its own way may be built for one number of GPUs."""
+    return bool(_own_count(module)) and type(module).scatter is not nn.DataParallel.scatter
+
+
+def _usual_counts() -> tuple[int, ...]:
+    """With several real GPUs, use no more than there are: real and simulated ones do not mix."""
+    real = 0 if devices.is_simulated() else torch.cuda.device_count()
+    return tuple(count for count in USUAL_COUNTS if real < 2 or count <= real)
+
+
+@contextmanager
+def _undisturbed(gpus: int) -> Iterator[None]:
+    """Provide the GPUs, keep the random generators, and silence the module's many runs."""
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        stack.enter_context(torch.random.fork_rng(range(torch.cuda.device_count())))
+        stack.enter_context(devices.using_gpus(gpus))
+        stack.enter_context(torch.random.fork_rng(range(gpus)))
+        stack.enter_context(redirect_stdout(io.StringIO()))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        yield
+
+
+def _subjects(
+    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dim: int
+) -> Iterator[tuple[str, Subject]]:
+    """The call to examine or, if the module has wrapped parts, the call that each of them gets."""
+    if isinstance(module, nn.DataParallel):
+        yield "", Subject(module, args, kwargs, dim)
+        return
+    whole = Subject(nn.DataParallel(module, [0, 1]), args, kwargs, dim, users_wrapper=False)
+    inner = {p: layer for p, layer in layers(module).items() if isinstance(layer, nn.DataParallel)}
+    calls = Lab(whole).calls_of(inner) if inner else {}
+    yield from ((join(path, "module"), call) for path, call in calls.items())
+    if not calls:
+        yield "", whole
+
+
+def _examine(
+    subject: Subject, counts: tuple[int, ...], asked: set[int]
+) -> tuple[list[Finding], int | None]:
+    """The findings, each once, and the first number of GPUs that showed a fault."""
+    lab, repairs = Lab(subject), Repairs()
+    found: dict[object, Finding] = {}
+    forward = definition(subject.module.forward)
+
+    def keep(new: Finding) -> None:
+        if forward and not new.site and new.kind not in ("unused-parameter", "batch-statistics"):
+            new = replace(new, file=forward.file, line=forward.line, code=forward.code)
+        key = new.kind, new.path or new.site
+        if key not in found or (found[key].severity == "note" and new.severity != "note"):
+            found[key] = new
+
+    def faults() -> int:
+        return sum(known.severity != "note" for known in found.values())
+
+    for new in _on_one_device(lab):
+        keep(new)
+    faulty = None
+    if lab.reference(repairs).error:
+        return list(found.values()), None
+    for gpus in counts:
+        first = gpus == counts[0]
+        sizes = chunk_sizes(subject.batch or 0, gpus)
+        is_short = not first and gpus not in asked and (len(sizes) < gpus or min(sizes) < 2)
+        investigation = Investigation(lab, gpus, repairs, thorough=first)
+        for new in investigation.findings():
+            if is_short and new.kind != "split-argument":
+                if new.kind in _OF_SHORT_BATCHES:
+                    keep(replace(new, severity="note"))
+            elif first or new.kind != "unexplained" or not faults():
+                keep(new)
+        repairs = investigation.repairs
+        if faults() and faulty is None:
+            faulty = gpus
+    return list(found.values()), faulty
+
+
+def _on_one_device(lab: Lab) -> Iterator[Finding]:
+    """What can be said before DataParallel has run."""
+    wrapper, module = lab.subject.wrapper, lab.subject.module
+    reference = lab.reference(Repairs())
+    misplaced = list(placement_findings(module, reference))
+    yield from misplaced
+    error = reference.error or (None if misplaced else reference.backward_error)
+    if error:
+        step = "forward" if reference.error else "backward"
+        evidence = f"On one GPU, without DataParallel, {step} raises {quote(error)}."
+        yield finding("fails-on-one-device", "", evidence, error_site(error))
+    if normalised := reference.probes[0].normalised:
+        yield batch_statistics(list(normalised), next(iter(normalised.values())))
+    yield from linked_outputs(reference)
+    if lab.subject.users_wrapper and wrapper.device_ids:
+        home = torch.device("cuda", wrapper.device_ids[0])
+        for place in walk(module):
+            is_member = place.registered and isinstance(place.value, torch.Tensor)
+            if is_member and place.value.device != home:
+                evidence = (
+                    f"`{place.path}` is on {place.value.device}, but `device_ids[0]` is {home}, "
+                    "so the wrapper raises RuntimeError when it is called."
+                )
+                yield finding("module-not-on-first-device", place.path, evidence)
+                return
+
+
+def _trace(subject: Subject, gpus: int) -> Trace:
+    """The call as the user would meet it, with no repair."""
+    with lent(subject, gpus, Repairs()) as loan:
+        return replace(trace(subject.wrapper, *loan.args, **loan.kwargs), output=None)

@@ -1,0 +1,161 @@
+"""Every kind of finding, with its usual severity, its fix and the lesson that teaches it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Severity = Literal["error", "warning", "note"]
+
+
+@dataclass(frozen=True)
+class Kind:
+    """An error raises or changes results; a warning needs care in your loop; a note is expected."""
+
+    kind: str
+    severity: Severity
+    lesson: str
+    title: str
+    fix: str
+
+
+_BASICS, _UNMOVED, _LOST = "00_how_dataparallel_works", "01_unmoved_attributes", "02_lost_buffers"
+_KEYERROR, _SPLIT, _TENSOR = "03_keyerror_on_replicate", "04_split_args", "05_tensor_vs_parameter"
+_GATHER, _IDENTITY, _AXIS = "06_gather", "07_replica_identity", "08_wrapper_and_batch_axis"
+
+# fmt: off
+_TABLE = (
+    Kind("unmoved-attribute", "error", _UNMOVED,
+         "A plain tensor attribute is not moved or copied with the module",
+         "Register it with `self.register_buffer(name, tensor)`. Add `persistent=False` if old "
+         "checkpoints must still load."),
+    Kind("cpu-tensor-in-forward", "error", _UNMOVED,
+         "forward makes a tensor on the CPU",
+         "Make it where the input is: pass `device=x.device`, or use `x.new_zeros(...)`."),
+    Kind("fixed-device", "error", _UNMOVED,
+         "forward uses a remembered or hard-coded device",
+         "Each replica has its own GPU. Take the device from the input, `x.device`, on each call."),
+    Kind("lost-write", "error", _LOST,
+         "An update made in forward is lost with the replica",
+         "Keep state in a registered buffer and change it in place (`copy_`, `lerp_`, `+=`) under "
+         "`torch.no_grad()`. Return a result that the caller needs; fill a cache in `__init__`."),
+    Kind("created-in-forward", "error", _LOST,
+         "Parameters are created during the first forward",
+         "Create them in `__init__`, or call the module once on one device before you wrap it and "
+         "before you build the optimizer."),
+    Kind("partial-update", "error", _LOST,
+         "A count or store sees only the first GPU's rows",
+         "Return what is to be counted or stored, and update the buffer outside the wrapped "
+         "module. To drive a schedule, count steps instead of rows."),
+    Kind("batch-statistics", "note", _LOST,
+         "Batch normalisation works on each GPU's shard alone",
+         "This is expected, and usually harmless with large shards. Otherwise use GroupNorm or "
+         "LayerNorm, or SyncBatchNorm under DistributedDataParallel."),
+    Kind("first-shard-state", "note", _LOST,
+         "State updated in place follows the first GPU's shard",
+         "This is expected of a running estimate. For whole-batch values, return per-shard sums "
+         "and update the state outside the wrapped module."),
+    Kind("overridden-parameters", "error", _KEYERROR,
+         "An overridden parameters() hides members from replicate",
+         "Leave `parameters()`, `buffers()`, `modules()` and their `named_` forms alone. Give "
+         "your filter a name of its own, such as `trainable_parameters()`."),
+    Kind("split-argument", "error", _SPLIT,
+         "An argument that every replica needs whole is split like the batch",
+         "Scatter cuts every tensor. Make this one a buffer, or pass it in an object that scatter "
+         "does not open and move it in forward with `.to(x.device)`, which keeps its gradients."),
+    Kind("scalar-argument", "error", _SPLIT,
+         "A 0-dim tensor argument cannot be scattered",
+         "Pass a Python number, or one value for each sample with `value.expand(len(x))`."),
+    Kind("short-batch", "error", _SPLIT,
+         "With keyword arguments, a short batch starts replicas that have no rows",
+         "Pass the arguments that are not tensors by position, or drop the short last batch."),
+    Kind("parameter-attribute", "error", _TENSOR,
+         "An attribute set on a Parameter does not reach the replicas",
+         "Keep the value on the module, in a buffer with `persistent=False`, or run with other "
+         "weights through `torch.func.functional_call`."),
+    Kind("scalar-output", "warning", _GATHER,
+         "A result reduced over the batch comes back as one value for each GPU",
+         "Return one value for each sample and reduce after the gather. The mean of per-GPU means "
+         "is biased whenever the shards are uneven."),
+    Kind("ungatherable-output", "error", _GATHER,
+         "Gather cannot join this kind of output",
+         "Return only tensors, in tuples, named tuples, lists or dicts, with the same structure "
+         "from each replica. Convert to other types after the gather."),
+    Kind("cpu-output", "error", _GATHER,
+         "forward returns a CPU tensor",
+         "Leave the result on the replica's GPU, and call `.cpu()` after the gather."),
+    Kind("ragged-output", "error", _GATHER,
+         "The shape of an output depends on the shard",
+         "Pad to a size that all replicas share, for instance with `total_length=x.size(1)` in "
+         "`pad_packed_sequence`."),
+    Kind("repeated-output", "warning", _GATHER,
+         "An output with no batch axis comes back once for each GPU",
+         "Read it from `wrapped.module` instead of returning it, or keep only the first copy."),
+    Kind("mixes-samples", "error", _GATHER,
+         "forward combines samples, and a replica sees only its own shard",
+         "Return per-sample results, and do the step that needs the whole batch after the gather."),
+    Kind("shard-dependent", "error", _GATHER,
+         "forward depends on the size of the batch, or on a sample's place in it",
+         "A replica's batch is smaller and starts again at row 0. Read its size from the input, "
+         "and pass per-sample positions or state as tensor arguments."),
+    Kind("gradient-between-outputs", "note", _GATHER,
+         "After the gather, one output is no longer computed from another",
+         "This matters only if you call `autograd.grad` of one output with respect to the other. "
+         "If so, do that inside forward and return the gradient."),
+    Kind("empty-parameters", "error", _IDENTITY,
+         "parameters() is empty on a replica",
+         "Read a weight by name, as in `self.proj.weight`, or take the device and dtype from the "
+         "input. Sum over parameters outside the wrapped module."),
+    Kind("bound-to-original", "error", _IDENTITY,
+         "A stored method, closure or alias still points at the original module",
+         "Look the method or layer up on `self` in forward. Store a name or a flag, and keep "
+         "lists of layers in `nn.ModuleList`."),
+    Kind("unregistered-layer", "error", _IDENTITY,
+         "Layers or parameters are kept where the module does not register them",
+         "Use `nn.ModuleList`, `nn.ModuleDict` or `nn.ParameterList`. As it is, they are not "
+         "moved, replicated, trained or saved."),
+    Kind("shared-write", "error", _IDENTITY,
+         "All replicas write to one shared object",
+         "Replicas share the module's lists, dicts and hooks, and run at the same time. Return "
+         "the value from forward so that it is gathered, and use local variables for scratch."),
+    Kind("per-replica-entries", "note", _IDENTITY,
+         "Each replica keeps its own entry in a shared dict",
+         "Nothing is overwritten. When you read the entries, remember that each covers one shard "
+         "and lies on its own GPU."),
+    Kind("unused-parameter", "warning", _IDENTITY,
+         "A parameter that forward skips gets a zero gradient instead of None",
+         "Weight decay and momentum will now change it. Freeze it with `requires_grad_(False)`, "
+         "or set its `.grad` to None before the optimizer's step."),
+    Kind("batch-axis", "error", _AXIS,
+         "An argument is split along an axis that is not its batch axis",
+         "Pass every tensor batch-first and transpose in forward (`batch_first` does not cover a "
+         "recurrent state). If all are time-first, use `nn.DataParallel(model, dim=1)`."),
+    Kind("output-batch-axis", "error", _AXIS,
+         "An output is joined along an axis that is not its batch axis",
+         "Return it with the batch on the axis that DataParallel splits, and transpose it back "
+         "after the gather."),
+    Kind("unsplit-argument", "error", _AXIS,
+         "Per-sample data is not shared out with the batch",
+         "Scatter shares out only the rows of tensors, in tuples, named tuples, lists and dicts. "
+         "Pass one padded tensor, or a tensor of indices into your list."),
+    Kind("argument-moved", "error", _AXIS,
+         "Scatter moves an argument that must stay on the CPU",
+         "Move it back inside forward, as in `lengths.cpu()`."),
+    Kind("module-not-on-first-device", "error", _AXIS,
+         "The module is not on the wrapper's first device",
+         "Move it there before the first call: `wrapped.to(wrapped.device_ids[0])`."),
+    Kind("shard-too-small", "error", _BASICS,
+         "A shard has too few rows for this module",
+         "Give each GPU at least two rows: use a larger batch, or drop the short last batch."),
+    Kind("random-output", "note", _BASICS,
+         "Randomness that could not be held still hides the values",
+         "Shapes, devices and writes were compared. To compare values too, switch the randomness "
+         "off, for instance with `module.eval()`, and diagnose again."),
+    Kind("fails-on-one-device", "error", _BASICS,
+         "The module already fails on one device",
+         "DataParallel is not the cause. Make the call work on one GPU, then diagnose again."),
+    Kind("unexplained", "error", _BASICS,
+         "DataParallel changes the behaviour, and the cause was not found",
+         "Look at `dp_lessons.trace(wrapped, ...)`, and diagnose the module's layers one by one."),
+)
+# fmt: on
+
+KINDS: dict[str, Kind] = {kind.kind: kind for kind in _TABLE}

@@ -1,0 +1,150 @@
+"""The function mode under which a module runs while it is diagnosed.
+
+It lets forward carry on past a misplaced tensor, so that one run shows every such fault. And it
+swaps batch normalisation for a per-sample one, so that whatever still differs is something else.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from dp_lessons.diagnosis.dice import LoadedDice
+from dp_lessons.tracing.devices import DeviceWatch, is_in_place, on_device, op_name
+from dp_lessons.tracing.reach import Place, layers
+from dp_lessons.tracing.records import Site
+from dp_lessons.tracing.sites import current_site, model_frames
+from dp_lessons.tracing.values import map_tensors, tensors_in
+
+_FUNCTIONAL = ("input", "running_mean", "running_var", "weight", "bias", "training")
+_NATIVE = ("input", "weight", "bias", "running_mean", "running_var", "training")
+
+
+@dataclass(eq=False)
+class Step:
+    """One operation of a logged run."""
+
+    name: str
+    site: Site | None
+    layer: str
+    operands: list[torch.Tensor]
+    sources: list["Step | None"]  # the step that last wrote each operand
+    numbers: list[Any]  # the arguments that are plain numbers
+    results: list[torch.Tensor]
+    random: bool
+
+
+def _batch_norm_operands(func: Any, args: Any, kwargs: Any) -> dict[str, Any] | None:
+    """The arguments by name, if this call normalises with the statistics of the batch."""
+    if op_name(func) != "batch_norm":
+        return None
+    names = _FUNCTIONAL if isinstance(func, FunctionType) else _NATIVE
+    given = dict(zip(names, args, strict=False)) | kwargs
+    return given if given.get("training") else None
+
+
+def _per_sample_norm(func: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    with torch.no_grad():  # the real call still raises what it would, and updates its buffers
+        dtype = func(*args, **kwargs).dtype
+    given = _batch_norm_operands(func, args, kwargs) or {}
+    x = given["input"]
+    weight, bias = map_tensors(lambda t: t.to(x.dtype), (given.get("weight"), given.get("bias")))
+    if x.shape[1:].numel() >= 8:
+        return F.group_norm(x, 1, weight, bias).to(dtype)
+    # Normalising a handful of numbers would wipe out the signal.
+    return F.batch_norm(x, x.new_zeros(x.size(1)), x.new_ones(x.size(1)), weight, bias).to(dtype)
+
+
+class Recomputing(TorchFunctionMode):
+    """For backward: a checkpointed block must be recomputed the way `Probe` ran it."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _batch_norm_operands(func, args, kwargs or {}):
+            return _per_sample_norm(func, *args, **(kwargs or {}))
+        return func(*args, **(kwargs or {}))
+
+
+class Probe(DeviceWatch):
+    """Watches one thread. With `logged`, it keeps every operation in `steps`."""
+
+    def __init__(
+        self,
+        replica: int,
+        module: nn.Module,
+        places: Callable[[], list[Place]],
+        logged: bool = False,
+        after_each: Callable[[], None] = lambda: None,
+    ) -> None:
+        super().__init__(replica, torch.device("cuda", torch.cuda.current_device()), places)
+        self.dice = LoadedDice()
+        self.normalised: dict[str, Site | None] = {}  # the layers that used batch statistics
+        self.steps: list[Step] = []
+        self.writer: dict[int, Step] = {}
+        self._layers = {id(layer): path for path, layer in layers(module).items()}
+        self._logged, self._after_each = logged, after_each
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, run, free_draws = kwargs or {}, func, self.dice.free_draws
+        if _batch_norm_operands(func, args, kwargs):
+            self.normalised.setdefault(self._running_layer(), current_site())
+            run = partial(_per_sample_norm, func)
+        result = super().__torch_function__(run, types, args, kwargs)
+        if self._logged:
+            self._log(func, args, kwargs, result, self.dice.free_draws > free_draws)
+        self._after_each()
+        return result
+
+    def failed(self, error: Exception, func: Any, args: Any, kwargs: Any) -> Any:
+        """Try the operation again with its operands moved. If that works, they were the cause."""
+        if misplaced := self.misplaced(args, kwargs):
+            target = next(tensors_in(args), None) if is_in_place(func) else None
+            device = self.home if target is None else target.device
+            moves = [partial(on_device, device)]
+        elif "cpu" in str(error).lower():
+            moves = [partial(_on_cpu, tensor) for tensor in tensors_in((args, kwargs))]
+        else:
+            raise error
+        for move in moves:
+            try:
+                result = func(*move(args), **move(kwargs))
+            except (RuntimeError, TypeError):
+                continue
+            self.blame(error, misplaced or [move.args[0]], wants_cpu=not misplaced)
+            return result
+        raise error
+
+    def _running_layer(self) -> str:
+        for frame in model_frames():
+            if frame.f_code.co_varnames[:1] == ("self",):
+                path = self._layers.get(id(frame.f_locals.get("self")))
+                if path is not None:
+                    return path
+        return ""
+
+    def _log(self, func: Any, args: Any, kwargs: Any, result: Any, random: bool) -> None:
+        results = list(tensors_in(args[0] if op_name(func) == "__setitem__" else result))
+        if not results:
+            return
+        operands = list(tensors_in((args, kwargs)))
+        step = Step(
+            op_name(func),
+            current_site(),
+            self._running_layer(),
+            operands,
+            [self.writer.get(id(operand)) for operand in operands],
+            [value for value in (*args, *kwargs.values()) if isinstance(value, int | float)],
+            results,
+            random,
+        )
+        self.steps.append(step)
+        self.writer.update((id(tensor), step) for tensor in results)
+
+
+def _on_cpu(chosen: torch.Tensor, value: Any) -> Any:
+    return map_tensors(lambda tensor: tensor.cpu() if tensor is chosen else tensor, value)
