@@ -1,7 +1,7 @@
 """Where gradients pass between C++ and Python code.
 
-Autograd makes some gradients from nothing, such as zeros for an unused output. They get their
-device here, on the way out. On the way in, gradients are checked as the engine checks them.
+A backward pass runs at full speed, unwatched: torch's formulas are right on real GPUs. Gradients
+get their device here, on the way out. On the way in, they are checked as the engine checks them.
 """
 
 import functools
@@ -14,7 +14,7 @@ from torch._C import DisableTorchFunction
 from torch.autograd.function import BackwardCFunction, Function
 
 from dp_lessons.gpus.errors import hide_own_frames
-from dp_lessons.gpus.moves import move
+from dp_lessons.gpus.moves import ARRIVES, move
 from dp_lessons.gpus.patches import Patches
 from dp_lessons.gpus.state import CPU, device_name
 from dp_lessons.gpus.tags import gpu_of, place, tag_of
@@ -27,7 +27,33 @@ def _devices(values: Any) -> Devices:
     return [gpu_of(value) if isinstance(value, Tensor) else None for value in values]
 
 
-def _deliver(gradient: Any, index: int | None) -> Any:
+def _end_devices(ends: Any) -> Devices:
+    """The devices of the tensors or graph edges that a backward pass starts from or is for."""
+    return [
+        gpu_of(end) if isinstance(end, Tensor) else gradient_device(end.node, end.output_nr)
+        for end in ends
+    ]
+
+
+def gradient_device(node: Any, slot: int) -> int:
+    """Where the gradient for one of a graph node's outputs is.
+
+    Only copies and custom Functions cross devices, and both leave a note. Any other node works
+    where its inputs are.
+    """
+    while node is not None:
+        if isinstance(leaf := getattr(node, "variable", None), Tensor):
+            return gpu_of(leaf)
+        if hasattr(node, "_simulated_gpus"):
+            index = node._simulated_gpus[1][slot]
+            return CPU if index is None else index
+        if ARRIVES in node.metadata:
+            return node.metadata[ARRIVES]
+        node, slot = next((edge for edge in node.next_functions if edge[0]), (None, 0))
+    return CPU
+
+
+def deliver(gradient: Any, index: int | None) -> Any:
     """A gradient that C++ hands to Python, on the device of the tensor that it is for."""
     if index is None or not isinstance(gradient, Tensor):
         return gradient
@@ -77,10 +103,8 @@ def _noted_devices(node: Any, gradients: tuple[Any, ...]) -> tuple[Devices, Devi
         inputs, outputs = node._simulated_gpus
         needed = zip(inputs, node.needs_input_grad, strict=False)
         return [index if need else None for index, need in needed], outputs
-    # `op = MyFunction.apply` was bound before the simulation began: go by the other gradients.
-    found = _devices(gradients)
-    gpu = next((index for index in found if index not in (None, CPU)), None)
-    return (), [gpu if index == CPU else None for index in found]
+    # `op = MyFunction.apply` was bound before the simulation began: go by its inputs.
+    return (), [gradient_device(node, 0)] * len(gradients)
 
 
 def _backward(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -91,7 +115,7 @@ def _backward(original: Callable[..., Any]) -> Callable[..., Any]:
         try:
             with DisableTorchFunction():
                 inputs, outputs = _noted_devices(node, gradients)
-                gradients = tuple(map(_deliver, gradients, outputs))
+                gradients = tuple(map(deliver, gradients, outputs))
             result = original(node, *gradients)
             with DisableTorchFunction():
                 returned = result if isinstance(result, tuple) else (result,)
@@ -108,46 +132,18 @@ def _run_backward(original: Callable[..., Any]) -> Callable[..., Any]:
     def run(outputs: Any, gradients: Any, *args: Any, **kwargs: Any) -> Any:
         try:
             with DisableTorchFunction():
-                gradients = _accept(gradients, _devices(outputs))
+                gradients = _accept(gradients, _end_devices(outputs))
             result = original(outputs, gradients, *args, **kwargs)
             if not result:
                 return result
             with DisableTorchFunction():
                 inputs = args[2] if len(args) > 2 else kwargs["inputs"]
-                return tuple(map(_deliver, result, _devices(inputs)))
+                return tuple(map(deliver, result, _end_devices(inputs)))
         except BaseException as error:
             hide_own_frames(error)
             raise
 
     return run
-
-
-class _TensorHook:
-    """A hook on a tensor's gradient, which must get and leave it on the tensor's device."""
-
-    def __init__(self, hook: Callable[[Tensor], Any], index: int) -> None:
-        functools.update_wrapper(self, hook)
-        self.hook, self.index = hook, index
-
-    def __call__(self, gradient: Tensor) -> Any:
-        with DisableTorchFunction():
-            gradient = _deliver(gradient, self.index)
-        result = self.hook(gradient)
-        with DisableTorchFunction():
-            if isinstance(result, Tensor) and gpu_of(result) != self.index:
-                name = getattr(self.hook, "__name__", "<unknown>")
-                if gpu_of(result) == CPU:
-                    raise RuntimeError(
-                        f"hook '{name}' has changed the type of value (was CUDA tensor got CPU tensor)"
-                    )
-                raise RuntimeError(f"hook '{name}' has changed the device of value")
-        return result
-
-
-def register_hook(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    tensor, hook = (*args, *kwargs.values())
-    index = gpu_of(tensor)
-    return func(tensor, hook if index == CPU else _TensorHook(hook, index))
 
 
 def install(patches: Patches) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dp_lessons.gpus.errors import hide_own_frames
-from dp_lessons.gpus.moves import copy_to, move, run_on
+from dp_lessons.gpus.moves import lend, move
 from dp_lessons.gpus.patches import Patches
 from dp_lessons.gpus.state import CPU, checked
 from dp_lessons.gpus.tags import gpu_of, place
@@ -41,7 +41,7 @@ def _require_gpus(tensors: Sequence[Tensor], role: str) -> None:
 
 def _fill(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     for target, source in zip(targets, sources, strict=True):
-        run_on(CPU, Tensor.copy_, (target, source), {})
+        target.copy_(source)
 
 
 def _broadcast(tensor: Tensor, devices: Sequence[int]) -> list[Tensor]:
@@ -70,24 +70,17 @@ def _broadcast_coalesced(
     if any(gpu_of(tensor) != devices[0] for tensor in tensors):
         raise RuntimeError(f"All tensors must be on devices[0]: {devices[0]}")
 
-    def copies() -> list[Tensor]:
-        # CUDA sends dense tensors in one flat buffer, so they arrive contiguous.
-        return [
-            tensor.detach().clone(
-                memory_format=None if tensor.is_sparse else torch.contiguous_format
-            )
-            for tensor in tensors
-        ]
-
     # The first device gets the very same tensors, which is why its in-place updates survive.
-    outputs = [list(tensors)]
-    for index in map(checked, devices[1:]):
-        outputs.append([place(copy, index) for copy in run_on(CPU, copies, (), {})])
-    return outputs
+    return [list(tensors)] + [
+        [place(_packed_copy(tensor), index) for tensor in tensors]
+        for index in map(checked, devices[1:])
+    ]
 
 
-def _split(tensor: Tensor, sizes: Sequence[int], dim: int) -> Sequence[Tensor]:
-    return run_on(CPU, Tensor.split_with_sizes, (tensor, list(sizes), dim), {})
+def _packed_copy(tensor: Tensor) -> Tensor:
+    """CUDA sends dense tensors in one flat buffer, so they arrive contiguous."""
+    source = tensor.detach() if torch.is_grad_enabled() else tensor
+    return source.clone(memory_format=None if tensor.is_sparse else torch.contiguous_format)
 
 
 def _scatter(
@@ -96,9 +89,9 @@ def _scatter(
     if not devices:
         raise RuntimeError("Expected at least one device to scatter to")
     if sizes is None:
-        chunks = run_on(CPU, Tensor.chunk, (tensor, len(devices), dim), {})
+        chunks = tensor.chunk(len(devices), dim)
     elif len(sizes) == len(devices):
-        chunks = _split(tensor, sizes, dim)
+        chunks = tensor.split_with_sizes(sizes, dim)
     else:
         raise RuntimeError(
             "Expected devices and chunk_sizes to be of same length, but got "
@@ -119,7 +112,7 @@ def _scatter_out(tensor: Tensor, out: Sequence[Tensor], dim: int, streams: Any) 
             f"dim size of the input tensor. Expected {tensor.size(dim)}, but got total size "
             f"{sum(sizes)}"
         )
-    _fill(out, _split(tensor, sizes, dim))
+    _fill(out, tensor.split_with_sizes(sizes, dim))
     return list(out)
 
 
@@ -141,27 +134,24 @@ def _require_shapes(parts: Sequence[Tensor], model: Tensor, dim: int, role: str)
             )
 
 
-def _joined(tensors: Sequence[Tensor], dim: int) -> Tensor:
+def _joined(tensors: Sequence[Tensor], dim: int, index: int) -> Tensor:
     if not tensors:
         raise RuntimeError("Expected at least one tensor to gather from")
     _require_gpus(tensors, "input")
     _require_shapes(tensors, tensors[0], dim, "Input")
-
-    def join() -> Tensor:
-        # CUDA copies into a tensor of the first one's dtype, where `cat` would promote.
-        return torch.cat([tensor.to(tensors[0].dtype) for tensor in tensors], dim)
-
     if torch.is_grad_enabled():  # called directly, not by Gather: gradients must find their way
-        tensors = [copy_to(t, gpu_of(t)) if t.requires_grad else t for t in tensors]
-    return run_on(CPU, join, (), {})
+        tensors = [lend(tensor, index) for tensor in tensors]
+    # CUDA copies into a tensor of the first one's dtype, where `cat` would promote.
+    dtype = tensors[0].dtype
+    return place(torch.cat([t if t.dtype == dtype else t.to(dtype) for t in tensors], dim), index)
 
 
 def _gather(tensors: Sequence[Tensor], dim: int, destination: int) -> Tensor:
-    return place(_joined(tensors, dim), CPU if destination == CPU else checked(destination))
+    return _joined(tensors, dim, CPU if destination == CPU else checked(destination))
 
 
 def _gather_out(tensors: Sequence[Tensor], out: Tensor, dim: int) -> Tensor:
-    joined = _joined(tensors, dim)
+    joined = _joined(tensors, dim, gpu_of(out))
     if out.shape != joined.shape:
         raise RuntimeError(
             f"Expected out tensor to have shape {list(joined.shape)}, but got {list(out.shape)}"

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from dp_lessons.gpus.errors import hide_own_frames
 from dp_lessons.gpus.patches import Patches
-from dp_lessons.gpus.state import CPU, device_name, machines
+from dp_lessons.gpus.state import CPU, device_name, machines, thread
 from dp_lessons.gpus.tags import gpu_of, tensors_in
 
 _COLLECTIVES = ("allreduce", "allgather", "all_gather", "alltoall", "all_to_all", "reduce")
@@ -77,7 +77,7 @@ def _as_nccl(original: Callable[..., Any], collective: bool) -> Callable[..., An
 
     def call(group: Any, *args: Any, **kwargs: Any) -> Any:
         try:
-            if (nccl := _groups.get(group)) is not None:
+            if thread.holds and (nccl := _groups.get(group)) is not None:  # not gloo's own threads
                 with torch._C.DisableTorchFunction():
                     devices = [gpu_of(tensor) for tensor in tensors_in((*args, *kwargs.values()))]
                 if CPU in devices and not nccl.takes_cpu_tensors:

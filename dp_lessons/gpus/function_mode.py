@@ -18,27 +18,9 @@ from dp_lessons.gpus.state import machines
 Handler = Callable[[Any, Any, dict[str, Any]], Any]
 
 # Frequent calls that do not depend on the device. Listing them only saves time.
-_DEVICE_BLIND = frozenset(
-    [
-        "__get__",
-        "__set__",
-        "__delete__",
-        "dim",
-        "size",
-        "stride",
-        "numel",
-        "element_size",
-        "is_complex",
-        "is_floating_point",
-        "is_contiguous",
-        "requires_grad_",
-        "untyped_storage",
-        "data_ptr",
-        "storage_offset",
-        "_set_grad_enabled",
-        "_has_compatible_shallow_copy_type",
-    ]
-)
+_DEVICE_BLIND = {"__get__", "__set__", "__delete__", "_set_grad_enabled", "requires_grad_"}
+_DEVICE_BLIND |= {"dim", "size", "stride", "numel", "element_size", "storage_offset", "data_ptr"}
+_DEVICE_BLIND |= {"is_complex", "is_floating_point", "is_contiguous", "untyped_storage"}
 _FROM_DATA = ("tensor", "as_tensor", "asarray")
 
 

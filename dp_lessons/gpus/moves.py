@@ -1,21 +1,21 @@
 """Making tensors on a device and moving them between devices. Runs with the function mode off."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunction, _DisableTorchDispatch, _len_torch_dispatch_stack
+from torch._C import DisableTorchFunction
 from torch.utils._device import DeviceContext
 
 from dp_lessons.gpus import random
-from dp_lessons.gpus.state import CPU, gpu_named
-from dp_lessons.gpus.tags import PLAIN, gpu_of, holder, place, settle
+from dp_lessons.gpus.state import CPU, gpu_named, thread
+from dp_lessons.gpus.tags import gpu_of, holder, place, settle
 
 Kwargs = dict[str, Any]
-PINNED = "_simulated_pinned"
+PINNED = "_simulated_pinned"  # an attribute of storages
+ARRIVES = "simulated_gpu"  # a key in the metadata of a copy's graph node
 
 _to = torch._C.TensorBase.to
 
@@ -26,42 +26,43 @@ def run_on(
     """Make a call that needs no checking, and put what it returns on a device."""
     if kwargs.get("generator") is not None:
         random.check_generator(kwargs["generator"], index)
-    if draws:
-        args, func, kwargs = (index, func, args, kwargs), random.draw, {}
-    if _len_torch_dispatch_stack() == 1:  # only ours, which has nothing to add
-        with _DisableTorchDispatch():
-            result = func(*args, **kwargs)
-    else:
-        result = func(*args, **kwargs)
+    thread.working_on = index
+    result = random.draw(index, func, args, kwargs) if draws else func(*args, **kwargs)
     if index != CPU:
         settle(result, index)
     return result
 
 
-def _convert(tensor: Tensor, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor:
-    """Call a function of one tensor, which may be of a subclass that needs the dispatcher."""
-    if type(tensor) in PLAIN:
-        return run_on(CPU, func, (tensor, *args), kwargs)
-    return func(tensor, *args, **kwargs)
+class SendGradient:
+    """A hook on a copy's graph node. To C++ that copy stayed on the CPU, so nothing else would
+    take its gradient back."""
 
+    def __init__(self, source: int, target: int) -> None:
+        self.source, self.target = source, target
 
-def _send_gradient(index: int, gradients: tuple[Tensor | None], _: Any) -> tuple[Tensor] | None:
-    if gradients[0] is None:
-        return None
-    with DisableTorchFunction():
-        return (copy_to(gradients[0], index),)
+    def __call__(self, gradients: tuple[Tensor | None], _: Any) -> tuple[Tensor] | None:
+        if gradients[0] is None:
+            return None
+        with DisableTorchFunction():
+            return (_arrive(_to(gradients[0], copy=True), self.target, self.source),)
 
 
 def _arrive(copy: Tensor, source: int, target: int) -> Tensor:
     """Put a fresh copy on its device, and have its gradient travel back."""
-    if copy.grad_fn is not None:
-        copy.grad_fn.register_hook(functools.partial(_send_gradient, source))
+    if (node := copy.grad_fn) is not None:
+        node.metadata[ARRIVES] = target
+        node.register_hook(SendGradient(source, target))
     return place(copy, target)
 
 
 def copy_to(tensor: Tensor, index: int) -> Tensor:
     """A differentiable copy of a tensor on a device, be that its own or another."""
-    return _arrive(_convert(tensor, _to, copy=True), gpu_of(tensor), index)
+    return _arrive(_to(tensor, copy=True), gpu_of(tensor), index)
+
+
+def lend(tensor: Tensor, index: int) -> Tensor:
+    """A stand-in for a tensor that an operator on another device reads where it is."""
+    return place(copy_to(tensor, index), gpu_of(tensor)) if tensor.requires_grad else tensor
 
 
 def move(tensor: Tensor, index: int) -> Tensor:
@@ -71,7 +72,7 @@ def move(tensor: Tensor, index: int) -> Tensor:
 def _transfer(tensor: Tensor, target: int, *args: Any, **kwargs: Any) -> Tensor:
     """`tensor.to(*args, **kwargs)`, and then onto a device, with at most one copy."""
     source = gpu_of(tensor)
-    result = _convert(tensor, _to, *args, **kwargs)
+    result = _to(tensor, *args, **kwargs)
     if holder(result) is holder(tensor):
         return result if source == target else copy_to(result, target)
     if source != target:
@@ -142,10 +143,7 @@ def create(func: Any, args: Any, kwargs: Kwargs, draws: bool = False, home: int 
         if home != CPU:
             raise RuntimeError("Only dense CPU tensors can be pinned")
         kwargs = {**kwargs, "pin_memory": False}
-    if args and isinstance(args[0], Tensor) and type(args[0]) not in PLAIN:
-        result = place(func(*args, **kwargs), home)
-    else:
-        result = run_on(home, func, args, kwargs, draws)
+    result = run_on(home, func, args, kwargs, draws)
     if pin:
         setattr(holder(result), PINNED, True)
     return result

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled, _len_torch_dispatch_stack
+from torch._C import _is_any_autocast_enabled
 
-from dp_lessons.gpus import autocast, metadata, moves
+from dp_lessons.gpus import autocast, dispatch_mode, metadata, moves
 from dp_lessons.gpus.moves import Kwargs
 from dp_lessons.gpus.state import CPU, device_name, thread
 from dp_lessons.gpus.tags import MIXED, common_device, gpu_of, place, settle, tensors_in
@@ -37,43 +37,27 @@ class Operator:
         index = common_device(operands)
         if index != MIXED:
             return moves.run_on(index, func, args, kwargs, self.draws)
-        devices = {gpu_of(tensor) for tensor in operands}
-        if len(devices) > 1:
-            return self.run_mixed(func, args, kwargs, operands)
-        result = func(*args, **kwargs)  # a subclass, which may need the dispatcher
-        if CPU not in devices:
-            settle(result, *devices)
-        return result
+        if dispatch_mode.inside_another_mode():
+            return func(*args, **kwargs)
+        settle(operands, CPU)  # these are no temporaries
+        return self.run_mixed(func, args, kwargs, operands)
 
     def run_mixed(self, func: Any, args: Any, kwargs: Kwargs, operands: list[Tensor]) -> Any:
-        """Let the dispatch mode judge each kernel that the call reaches."""
-        if torch.is_grad_enabled():
-            args = self._route_gradients(args, operands)
-        settle(operands, CPU)  # these are no temporaries
-        previous = thread.strict
-        try:
-            thread.strict = True
-            result = func(*args, **kwargs)
-        finally:
-            thread.strict = previous
-        if not _len_torch_dispatch_stack():  # torch turns it off at times, as when printing
-            settle(result, max(map(gpu_of, operands)))
-        return result
-
-    def _route_gradients(self, args: Any, operands: list[Tensor]) -> tuple[Any, ...]:
-        """Where CUDA takes an input from another device, its gradient must go back there."""
+        """Have each kernel that the call reaches judged by CUDA's rules."""
         copies = self.name in _COPIES
         in_place = copies or (self.name.endswith("_") and not self.name.endswith("__"))
         home = gpu_of(operands[0]) if in_place else max(map(gpu_of, operands))
-        return tuple(
-            moves.copy_to(value, gpu_of(value))
-            if isinstance(value, Tensor)
-            and value.requires_grad
-            and gpu_of(value) != home
-            and (copies or value.dim() == 0)
-            else value
-            for value in args
-        )
+
+        def fetch(value: Any) -> Any:
+            """Where CUDA takes an input from another device, its gradient must go back there."""
+            foreign = isinstance(value, Tensor) and gpu_of(value) != home
+            return moves.lend(value, home) if foreign and (copies or value.dim() == 0) else value
+
+        if torch.is_grad_enabled():
+            args = tuple(map(fetch, args))
+            kwargs = {key: fetch(value) for key, value in kwargs.items()}
+        thread.working_on = home
+        return dispatch_mode.watch(func, args, kwargs)
 
 
 class Recurrent(Operator):

@@ -26,10 +26,9 @@ import numpy as np
 import psutil
 import torch
 
+from dp_lessons.gpus.errors import PACKAGE
 from dp_lessons.gpus.session import simulate_for_process
 from dp_lessons.gpus.state import machines
-
-_PACKAGE = os.path.dirname(__file__)
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,7 @@ def _format(frames: traceback.StackSummary) -> str:
     """The frames from the launched function inwards, without the simulator's."""
     calls = [i for i, f in enumerate(frames) if (f.filename, f.name) == (__file__, "_call")]
     inner = frames[calls[-1] :] if calls else frames
-    return "".join(traceback.format_list([f for f in inner if not f.filename.startswith(_PACKAGE)]))
+    return "".join(traceback.format_list([f for f in inner if not f.filename.startswith(PACKAGE)]))
 
 
 def _watch(rank: Rank, parent: psutil.Process, worker: int) -> None:

@@ -2,11 +2,35 @@
 
 import threading
 
-from dp_lessons.gpus import autograd, comm, cuda_api, distributed, storage, streams, threads
+from dp_lessons.gpus import (
+    autograd,
+    comm,
+    compilers,
+    cuda_api,
+    distributed,
+    grouping,
+    hooks,
+    storage,
+    streams,
+    threads,
+    warning_sites,
+)
 from dp_lessons.gpus.patches import Patches
 from dp_lessons.gpus.state import Machine, machines, thread
 
-_PARTS = (cuda_api, streams, storage, comm, autograd, distributed, threads)
+_PARTS = (
+    cuda_api,
+    streams,
+    storage,
+    comm,
+    autograd,
+    hooks,
+    grouping,
+    compilers,
+    distributed,
+    threads,
+    warning_sites,
+)
 _patches = Patches()
 _lock = threading.RLock()
 
@@ -26,7 +50,7 @@ class Simulation:
                 for part in _PARTS:
                     part.install(_patches)
             self._holds, thread.holds = True, thread.holds + 1
-            threads.set_modes(True)
+            threads.set_mode(True)
             if machines[-1] is self.machine:
                 thread.device, thread.streams = 0, {}
             cuda_api.switch_to(machines[-1])
@@ -43,7 +67,7 @@ class Simulation:
             if self._holds:
                 self._holds, thread.holds = False, thread.holds - 1
             if not thread.holds:
-                threads.set_modes(False)
+                threads.set_mode(False)
             if machines[-1:] == [self.machine]:
                 thread.device, thread.streams = self._outer
             if self.machine in machines:

@@ -23,7 +23,8 @@ class Machine:
 class _ThreadState(threading.local):
     device = 0  # torch.cuda.current_device()
     holds = 0  # how many open contexts keep this thread in the simulation
-    strict = False  # inside a call that Python code made with tensors on several devices
+    mode: Any = None  # the function mode, while this thread has it
+    working_on = CPU  # the device of the operator that is running
 
     def __init__(self) -> None:
         self.streams: dict[int, Any] = {}

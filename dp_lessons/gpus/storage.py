@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import UntypedStorage
-from torch._C import StorageBase, _DisableTorchDispatch
+from torch._C import StorageBase
 
 from dp_lessons.gpus.patches import Patches
 from dp_lessons.gpus.state import CPU, DEVICES, gpu_named
@@ -27,11 +27,6 @@ def _device(storage: UntypedStorage) -> torch.device:
     return _Base.device.__get__(storage) if index == CPU else DEVICES[index]
 
 
-def _copy(storage: UntypedStorage, *args: Any, **kwargs: Any) -> UntypedStorage:
-    with _DisableTorchDispatch():  # the dispatch mode would take the target for a temporary
-        return _Base.copy_(storage, *args, **kwargs)
-
-
 def _is_shared(storage: UntypedStorage) -> bool:
     return getattr(storage, TAG, CPU) != CPU or _Base.is_shared(storage)
 
@@ -41,7 +36,6 @@ def install(patches: Patches) -> None:
         UntypedStorage,
         __new__=staticmethod(_new),
         device=property(_device),
-        copy_=_copy,
         new=lambda storage: UntypedStorage(device=storage.device),
         is_shared=_is_shared,
     )

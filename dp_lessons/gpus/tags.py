@@ -2,7 +2,7 @@
 
 The tag is on the storage, so views, `.data`, `.detach()` and `nn.Parameter` inherit it. A storage
 without one is on the CPU as far as Python code can see. Inside C++, where every device reads
-"cpu", it may instead be a temporary that takes the device of the tensors it meets.
+"cpu", it may instead be a temporary or a gradient, which gets its device on the way out.
 
 Call these with the function mode off: inside a mode's handler, or under `DisableTorchFunction`.
 """
@@ -18,7 +18,7 @@ from dp_lessons.gpus.state import CPU
 
 TAG = "_simulated_gpu"
 MIXED = -2
-PLAIN = frozenset({Tensor, torch.nn.Parameter})
+_PLAIN = frozenset({Tensor, torch.nn.Parameter})
 
 _ATOMS = frozenset({int, float, bool, str, slice, type(None), torch.dtype, torch.Size})
 _storage = torch._C.TensorBase.untyped_storage
@@ -26,7 +26,7 @@ _storage = torch._C.TensorBase.untyped_storage
 
 def holder(tensor: Tensor) -> Any:
     """The object that carries a tensor's tag."""
-    if type(tensor) in PLAIN:
+    if type(tensor) in _PLAIN:
         try:
             return _storage(tensor)
         except RuntimeError:
@@ -82,11 +82,9 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
 
 
 def common_device(tensors: list[Tensor]) -> int:
-    """The one device of some plain tensors; MIXED if they differ or one is of a subclass."""
+    """The one device that some tensors are on, or MIXED."""
     common = None
     for tensor in tensors:
-        if type(tensor) not in PLAIN:
-            return MIXED
         index = getattr(holder(tensor), TAG, CPU)
         if common is None:
             common = index

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dp_lessons.gpus import autograd, moves
+from dp_lessons.gpus import hooks, moves
 from dp_lessons.gpus.errors import not_simulated
 from dp_lessons.gpus.moves import PINNED, Kwargs
 from dp_lessons.gpus.state import CPU, DEVICES, device_name, thread
@@ -104,9 +104,21 @@ def set_grad(func: Any, args: Any, kwargs: Kwargs) -> None:
 
 def get_grad(func: Any, args: Any, kwargs: Kwargs) -> Tensor | None:
     gradient = func(*args)
-    if gradient is not None and not args[0].is_leaf:  # kept by `retain_grad`
-        settle(gradient, gpu_of(args[0]))
+    if gradient is not None and (index := gpu_of(args[0])) != CPU:
+        settle(gradient, index)
     return gradient
+
+
+def set_data(func: Any, args: Any, kwargs: Kwargs) -> None:
+    """`tensor.data = ...`, which is how `Module.to` moves a parameter."""
+    tensor = args[0]
+    before = gpu_of(tensor)
+    func(*args)
+    if gpu_of(tensor) != before:
+        with torch._C.DisableTorchFunction():
+            if tensor.is_leaf:
+                settle(tensor.grad, before)  # it stays behind
+            hooks.follow(tensor)
 
 
 def set_(func: Any, args: Any, kwargs: Kwargs) -> Tensor:
@@ -152,6 +164,7 @@ HANDLERS = {
     _Base.is_cpu.__get__: is_cpu,
     _Base.grad.__get__: get_grad,
     _Base.grad.__set__: set_grad,
+    _Base.data.__set__: set_data,
     _Base.get_device: get_device,
     _Base.numpy: numpy,
     _Base.apply_: host_only,
@@ -167,7 +180,7 @@ HANDLERS = {
     _Base.cpu: moves.cpu,
     _Base.type_as: moves.type_as,
     Tensor.__dlpack__: export_pointer,
-    Tensor.register_hook: autograd.register_hook,
+    Tensor.register_hook: hooks.register_hook,
     torch.get_device: get_device,  # type: ignore[attr-defined]
     torch.device: name_device,
     torch._C._nn._parse_to: name_device,

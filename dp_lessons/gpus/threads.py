@@ -7,47 +7,41 @@ from typing import Any
 import torch
 from torch.utils._device import DeviceContext
 
-from dp_lessons.gpus.dispatch_mode import DispatchMode
 from dp_lessons.gpus.function_mode import FunctionMode
 from dp_lessons.gpus.patches import Patches
 from dp_lessons.gpus.state import thread
 
-_function_mode, _dispatch_mode = FunctionMode(), DispatchMode()
+_mode = FunctionMode()
 _C: Any = torch._C
 
 
-def set_modes(on: bool) -> None:
-    """Add or remove our modes, beneath any that the thread's own code has entered."""
+def set_mode(on: bool) -> None:
+    """Add or remove our function mode, beneath any that the thread's own code has entered."""
     stack = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
-    stack = [mode for mode in reversed(stack) if mode is not _function_mode]
+    stack = [mode for mode in reversed(stack) if mode is not _mode]
     if on:  # torch insists that the default device stays at the very bottom
-        stack.insert(int(bool(stack) and isinstance(stack[0], DeviceContext)), _function_mode)
+        stack.insert(int(bool(stack) and isinstance(stack[0], DeviceContext)), _mode)
     for mode in stack:
         _C._push_on_torch_function_stack(mode)
-
-    stack = [_C._pop_torch_dispatch_stack(None) for _ in range(_C._len_torch_dispatch_stack())]
-    stack = [mode for mode in reversed(stack) if mode is not _dispatch_mode]
-    for mode in [_dispatch_mode, *stack] if on else stack:
-        _C._push_on_torch_dispatch_stack(mode)
+    thread.mode = _mode if on else None
 
 
 def _in_simulation(worker: threading.Thread) -> Callable[[], None]:
     run, own = worker.run, vars(worker).get("run")
 
-    def run_with_modes() -> None:
+    def run_with_mode() -> None:
         if own is None:
             del worker.run  # the thread must not keep itself alive
         else:
             worker.run = own  # type: ignore[method-assign]
-        thread.holds = 1
-        _C._push_on_torch_function_stack(_function_mode)
-        _C._push_on_torch_dispatch_stack(_dispatch_mode)
+        thread.holds, thread.mode = 1, _mode
+        _C._push_on_torch_function_stack(_mode)
         try:
             run()
         finally:
-            set_modes(False)  # or C++ would release them without the interpreter's lock
+            _C._pop_torch_function_stack()  # or C++ would free it after Python has left the thread
 
-    return run_with_modes
+    return run_with_mode
 
 
 def install(patches: Patches) -> None:

@@ -1,0 +1,188 @@
+"""Run torch's own operator and module samples on a simulated `cuda:1`, and compare with the CPU.
+
+An entry passes if every sample that works on plain torch also works in the simulation, and its
+outputs, gradients and second derivatives have the CPU's values and are on `cuda:1`.
+"""
+
+import argparse
+import itertools
+import random
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.common_modules import module_db
+from torch.utils._pytree import tree_leaves, tree_map
+
+from dp_lessons.gpus import simulated_gpus
+
+DEVICE = torch.device("cuda:1")
+TARGET = 0.98
+
+# Runs one sample on the given device, and returns its inputs and its outputs.
+Sample = Callable[[torch.device], tuple[Any, Any]]
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    samples: Callable[[], Iterator[Sample]]
+    has_values: bool = True  # false for `empty` and its kind
+
+
+class NothingToCompare(Exception):
+    """No sample of the entry runs on plain torch on this machine."""
+
+
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def _named_for(device: torch.device, tree: Any) -> Any:
+    """Replace the GPU in arguments such as `device=`."""
+
+    def rename(leaf: Any) -> Any:
+        named = isinstance(leaf, (str, torch.device)) and str(leaf).startswith("cuda")
+        return device if named else leaf
+
+    return tree_map(rename, tree) if device.type == "cpu" else tree
+
+
+def _op_samples(op: Any) -> Iterator[Sample]:
+    supported = op.supported_dtypes("cpu") & op.supported_dtypes("cuda")
+    preferred = (torch.float32, torch.int64, torch.complex64, *sorted(supported, key=str))
+    dtype = next((dtype for dtype in preferred if dtype in supported), None)
+    if dtype is None:
+        return
+    grad = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
+
+    def run(sample: Any, device: torch.device) -> tuple[Any, Any]:
+        first, args, kwargs = _named_for(device, (sample.input, sample.args, sample.kwargs))
+        return (first, args, kwargs), op(first, *args, **kwargs)
+
+    for sample in op.sample_inputs(str(DEVICE), dtype, requires_grad=grad):
+        yield partial(run, sample)
+
+
+def _module_samples(info: Any) -> Iterator[Sample]:
+    def run(sample: Any, training: bool, device: torch.device) -> tuple[Any, Any]:
+        made, called = sample.constructor_input, sample.forward_input
+        args, kwargs = _named_for(device, (made.args, made.kwargs))
+        module = info.module_cls(*args, **kwargs).to(device).train(training)
+        output = module(*called.args, **called.kwargs)
+        return (called.args, called.kwargs, list(module.parameters())), output
+
+    for training in (True, False) if info.train_and_eval_differ else (True,):
+        for sample in info.module_inputs_func(
+            info, device=str(DEVICE), dtype=torch.float32, requires_grad=True, training=training
+        ):
+            if sample.forward_input is not None:
+                yield partial(run, sample, training)
+
+
+def entries() -> list[Entry]:
+    ops = [Entry(op.full_name, partial(_op_samples, op), "empty" not in op.name) for op in op_db]
+    return ops + [Entry(info.name, partial(_module_samples, info)) for info in module_db]
+
+
+def _derivatives(outputs: list[torch.Tensor], inputs: list[torch.Tensor]) -> list[Any]:
+    outputs = [output for output in outputs if output is not None and output.requires_grad]
+    if not outputs or not inputs:
+        return []
+    seeds = [output.detach() for output in outputs]
+    return list(torch.autograd.grad(outputs, inputs, seeds, create_graph=True, allow_unused=True))
+
+
+def _stages(sample: Sample, device: torch.device) -> Iterator[tuple[str, Any, list[Any]]]:
+    """The results of each pass over a sample, each with the devices where they belong."""
+    torch.manual_seed(0)
+    inputs, output = sample(device)
+    on_gpu = any(str(getattr(leaf, "device", leaf)) == str(DEVICE) for leaf in tree_leaves(inputs))
+    results = tree_leaves(output)
+    yield "forward", results, [DEVICE if on_gpu else torch.device("cpu")] * len(results)
+    leaves = [tensor for tensor in _tensors(inputs) if tensor.requires_grad]
+    for stage in ("backward", "double backward"):
+        results = _derivatives(_tensors(results), leaves)
+        yield stage, results, [leaf.device for leaf in leaves]
+
+
+def _make(entry: Entry, limit: int) -> list[Sample]:
+    with simulated_gpus(2):
+        torch.manual_seed(0)
+        random.seed(0)
+        samples = list(itertools.islice(entry.samples(), 20 * limit))
+    return random.Random(0).sample(samples, min(limit, len(samples)))
+
+
+def _reference(sample: Sample) -> list[Any]:
+    """The passes that plain torch can do. Outside the simulation, every tensor is on the CPU."""
+    done = []
+    try:
+        for _, results, _ in _stages(sample, torch.device("cpu")):
+            done.append(results)
+    except Exception:
+        pass  # the CPU has no such kernel or derivative, so there is nothing to hold us to
+    return done
+
+
+def _compare(entry: Entry, sample: Sample, reference: list[Any]) -> None:
+    with simulated_gpus(2):
+        stages = list(itertools.islice(_stages(sample, DEVICE), len(reference)))
+        for stage, results, homes in stages:
+            for result, home in zip(results, homes, strict=False):
+                if isinstance(result, torch.Tensor) and result.device != home:
+                    if not _holds_batch_sizes(entry, result):
+                        raise AssertionError(f"{stage}: a result is on {result.device}, not {home}")
+    for (stage, results, _), expected in zip(stages, reference, strict=True):
+        if entry.has_values:
+            torch.testing.assert_close(
+                results, expected, equal_nan=True, msg=lambda text, stage=stage: f"{stage}: {text}"
+            )
+
+
+def _holds_batch_sizes(entry: Entry, result: torch.Tensor) -> bool:
+    """A PackedSequence keeps these on the CPU."""
+    return entry.name in ("nn.RNN", "nn.GRU", "nn.LSTM") and result.dtype == torch.int64
+
+
+def check(entry: Entry, limit: int) -> None:
+    """Raise unless the entry passes on up to `limit` of its samples."""
+    compared = False
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        # Two equal sets of samples, since an operator may write to its inputs.
+        for ours, theirs in zip(_make(entry, limit), _make(entry, limit), strict=True):
+            if reference := _reference(theirs):
+                _compare(entry, ours, reference)
+                compared = True
+    if not compared:
+        raise NothingToCompare("no sample runs on the CPU")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="entries to run (default: all)")
+    parser.add_argument("--samples", type=int, default=20, help="most samples for each entry")
+    options = parser.parse_args()
+    chosen = [entry for entry in entries() if not options.names or entry.name in options.names]
+    if not chosen:
+        parser.error("no entry has such a name")
+    passed = 0
+    for entry in chosen:
+        try:
+            check(entry, options.samples)
+            passed += 1
+        except Exception as error:
+            print(f"{entry.name}: {type(error).__name__}: {' '.join(str(error).split())[:160]}")
+    share = passed / len(chosen)
+    print(f"torch {torch.__version__}: {passed} of {len(chosen)} entries pass ({share:.1%})")
+    return 0 if share >= TARGET else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
