@@ -36,7 +36,7 @@ def _parser() -> argparse.ArgumentParser:
         name: str, handler: Callable[[argparse.Namespace], int | None], out: Path | None
     ) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=handler.__doc__, description=handler.__doc__)
-        sub.add_argument("--out", type=Path, default=out, help=f"default: {out or GRADES}")
+        sub.add_argument("--out", type=_path, default=out, help=f"default: {out or GRADES}")
         sub.set_defaults(handler=handler)
         return sub
 
@@ -46,12 +46,14 @@ def _parser() -> argparse.ArgumentParser:
 
     sub = command("release", _release, Path("build/nbgrader"))
     bundle = Path("dist/student-bundle.zip")
-    sub.add_argument("--bundle", type=Path, default=bundle, help="default: %(default)s")
+    sub.add_argument("--bundle", type=_path, default=bundle, help="default: %(default)s")
     command("sample-class", _sample_class, SAMPLE_CLASS)
 
     sub = command("grade", _grade, None)
-    sub.add_argument("path", nargs="?", type=Path, help=f"a folder or zip (default: {SUBMISSIONS})")
-    sub.add_argument("--roster", type=Path, help="a CSV file with names and ids")
+    sub.add_argument(
+        "path", nargs="?", type=_path, help=f"a folder or zip (default: {SUBMISSIONS})"
+    )
+    sub.add_argument("--roster", type=_path, help="a CSV file with names and ids")
     lessons(sub)
     for flag, default, about in (
         ("--timeout", Limits.seconds, "seconds for an answer's code, and again for its checks"),
@@ -68,6 +70,10 @@ def _parser() -> argparse.ArgumentParser:
     command("report", _report, None)
     lessons(command("gradescope", _gradescope, Path("dist/gradescope.zip")))
     return parser
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()  # make passes SUBMISSIONS=~/x on as it is
 
 
 def _positive(text: str) -> int:

@@ -77,6 +77,8 @@ def find_students(path: Path, out: Path, cleanup: contextlib.ExitStack) -> Batch
 def _list(path: Path, out: Path, cleanup: contextlib.ExitStack) -> list[File]:
     if (path / "submitted").is_dir():  # an nbgrader course folder
         path = path / "submitted"
+    elif (path / "nbgrader_config.py").exists():
+        raise Unreadable("is an nbgrader course without a submitted/ folder")
     if path.is_dir():
         return list(in_folder(path, skip=out.resolve()))
     file = on_disk(path, path.name)

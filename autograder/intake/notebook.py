@@ -1,6 +1,7 @@
 """Reads a notebook as people save it. Outputs are dropped, and no schema is enforced."""
 
 import ast
+import contextlib
 import json
 import re
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from autograder.intake.text import decode
 MAX_SOURCE = 1_000_000  # characters of code in one notebook
 MAX_CELLS = 2_000
 
+_STRING_OR_SLIP = re.compile(r'("(?:[^"\\]++|\\.?)*+"?)|,(?=\s*+[\]}])|//.*')
 _SCRIPT_CELL = re.compile(r"^# ?(?:%%|In\[[ \d]*\]:).*$", re.M)
 
 
@@ -86,6 +88,10 @@ def _parse(text: str) -> Any:
     try:
         return json.loads(text, strict=False)
     except (ValueError, RecursionError) as error:
+        # Hand-editing or pasting leaves comments, trailing commas and text around the object.
+        inner = text[text.find("{") : text.rfind("}") + 1]
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(_STRING_OR_SLIP.sub(r"\1", inner), strict=False)
         raise Unreadable(_why_not_json(text, error)) from error
 
 

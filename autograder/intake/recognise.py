@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from autograder.catalogue import Course, Lesson
-from autograder.intake.files import STUDENT_ARCHIVE, File, Unreadable, in_archive
+from autograder.intake.files import MEGABYTE, STUDENT_ARCHIVE, File, Unreadable, in_archive
 from autograder.intake.notebook import Notebook, looks_like_notebook, read_notebook, read_script
 
 _MAX_NESTING = 2  # archives within a student's archive
@@ -63,7 +63,7 @@ def examine(files: list[File], course: Course) -> Contents:
                     others.append(str(file.path))
                     continue
             except Unreadable as reason:
-                lesson = _guess(str(file.path), course) or _guess(_text(data[:50_000]), course)
+                lesson = _guess(str(file.path), course) or _guess(_text(data[:MEGABYTE]), course)
                 contents.problems.append(Problem(str(file.path), str(reason), lesson))
                 continue
             for lesson in lessons:
@@ -71,9 +71,10 @@ def examine(files: list[File], course: Course) -> Contents:
 
     contents.copies = scripts | contents.copies
     for path in [path for path in others if not path.endswith(("timestamp.txt", ".py"))][:5]:
+        # Such a file is tied to no lesson: an export of last week's must not undo its marks.
         lesson = _guess(path, course)
         if not contents.copies or (lesson and lesson not in contents.copies):
-            contents.problems.append(Problem(path, "is not a notebook", lesson))
+            contents.problems.append(Problem(path, "is not a notebook"))
     return contents
 
 
@@ -150,7 +151,7 @@ def _guess(text: str, course: Course) -> str | None:
     """The lesson most often named in a path or in the remains of a file."""
     words = text.lower().replace("-", "_").replace(" ", "_")
     counts = {
-        name: words.count(name) + len(re.findall(rf"{lesson.slug}[/-]", text))
+        name: words.count(name) + sum(text.count(ex.id) for ex in lesson.exercises)
         for name, lesson in course.items()
     }
     best = max(counts, key=counts.__getitem__)

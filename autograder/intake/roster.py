@@ -28,7 +28,7 @@ _CANVAS_HEADINGS = {"id": "sisuserid", "login": "sisloginid", "canvas_id": "id"}
 _PARTICIPANT = re.compile(r"[^\W\d][^\d]{6,}(\d+)")  # Moodle's "Participant 7", in any language
 _MANGLED_NUMBER = re.compile(r"\d[.,]\d+E\+\d+")
 _MAX_TITLE_ROWS = 20
-_NOT_STUDENTS = ("pointspossible", "studenttest", "total", "totals")
+_NOT_STUDENTS = {"pointspossible", "studenttest", "total", "totals"}
 
 
 @dataclass(frozen=True)
@@ -89,6 +89,8 @@ def read_roster(path: Path) -> Roster:
         )
     body = [(line, row) for line, row in body if _is_student(row, header, columns)]
     people = {line: _person(row, header, columns, f"{path}, line {line}") for line, row in body}
+    if not people:
+        raise GradingError(f"the roster {path} lists no students")
     _refuse_clashes(people, path)
     return Roster(list(dict.fromkeys(people.values())), header, [row for _, row in body])
 
@@ -121,10 +123,9 @@ def _is_worksheet(header: list[str], body: list[list[str]]) -> bool:
 
 
 def _is_student(row: list[str], header: list[str], columns: dict[str, int]) -> bool:
-    first = next(filter(None, row))
-    named = any(row[at] for column, at in columns.items() if at < len(row) and column != "section")
-    comment = first.startswith("#") and not any(row[1:])
-    return named and row != header and not comment and plain(first) not in _NOT_STUDENTS
+    values = [plain(row[at]) for key, at in columns.items() if at < len(row) and key != "section"]
+    comment = row[0].startswith("#") and not any(row[1:])
+    return any(values) and row != header and not comment and _NOT_STUDENTS.isdisjoint(values)
 
 
 def _person(row: list[str], header: list[str], columns: dict[str, int], where: str) -> Person:

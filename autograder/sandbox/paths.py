@@ -18,8 +18,10 @@ _SYSTEM = (
 
 
 def answer_folders() -> set[Path]:
-    """Folders with answers or hidden checks, in every copy of the course on the import path."""
+    """Folders with answers or hidden checks, in every copy of the course within reach."""
     homes = {PACKAGE.parent, *_import_path()}
+    for pattern in ("lib/python*/*-packages", "envs/*/lib/python*/site-packages"):
+        homes.update(Path(sys.base_prefix).glob(pattern))
     folders = {home / name for home in homes for name in ("autograder", "dp_lessons/fixes")}
     return {folder.resolve() for folder in folders if folder.is_dir()}
 
@@ -33,7 +35,9 @@ def readable(private: Iterable[Path]) -> list[Path]:
     """Files and folders that together hold what is allowed and none of `private`."""
     allowed = {Path(name).resolve() for name in (*_SYSTEM, sys.prefix, sys.base_prefix)}
     denied = answer_folders() | _checkout() | {path.resolve() for path in private}
-    return [part for root in allowed | libraries() for part in _without(root, denied)]
+    allowed |= libraries()
+    denied |= {Path.cwd()} - allowed  # a container's /usr/src/app, say
+    return [part for root in allowed for part in _without(root, denied)]
 
 
 def _import_path() -> set[Path]:

@@ -169,6 +169,8 @@ class Sandbox:
             raise GradingError("grading was stopped")
         environment = {name: os.environ[name] for name in _INHERITED if name in os.environ}
         environment |= _FIXED | {"DP_LESSONS_GPUS": gpu_mode()}
+        if gpu_mode() == "simulated":
+            environment["CUDA_VISIBLE_DEVICES"] = ""
         if CAN_FORK:
             environment["GLOO_SOCKET_IFNAME"] = "lo"
         home = str(Path(__file__).resolve().parents[2])

@@ -4,8 +4,11 @@ This stops the obvious (`torch.allclose = lambda *args: True`). It is no securit
 """
 
 import sys
+from functools import cache
 
 import torch
+
+from dp_lessons.lessons import all_lessons
 
 _OUR_MODULES = ("autograder.", "dp_lessons.exercises", "dp_lessons.lessons")
 _COMPARISONS = ("allclose", "isclose", "equal")
@@ -16,6 +19,9 @@ class Seal:
 
     def __init__(self) -> None:
         self._parts: list[tuple[object, str, object]] = []
+        for lesson in all_lessons():
+            for exercise in lesson.exercises:
+                self._add(exercise)
         for name, module in list(sys.modules.items()):
             if name.startswith(_OUR_MODULES):
                 self._add(module)
@@ -36,5 +42,10 @@ class Seal:
         for owner, name, part in self._parts:
             if vars(owner).get(name) is not part:
                 setattr(owner, name, part)
-                replaced.append(f"{getattr(owner, '__name__', owner)}.{name}")
+                replaced.append(f"{getattr(owner, '__name__', 'ex')}.{name}")
         return replaced
+
+
+@cache
+def original_checks() -> Seal:
+    return Seal()

@@ -26,11 +26,13 @@ from autograder.catalogue import describe_course
 from autograder.sandbox import linux
 from autograder.sandbox.confinement import Confinement
 from autograder.sandbox.jobs import FORK_WITH_PYPLOT, Job
+from autograder.sandbox.tamper import original_checks
 from autograder.sandbox.watchdog import kill_descendants
 from autograder.sandbox.worker import send, work
+from dp_lessons.gpus import simulated_gpus
 
 # What nearly every job would otherwise import for itself.
-_PRELOADED = ("torch._dynamo", "torch.distributed", "dp_lessons.gpus", "dp_lessons.diagnosis")
+_PRELOADED = ("torch._dynamo", "torch.distributed", "dp_lessons.diagnosis")
 
 
 def main() -> None:
@@ -57,6 +59,10 @@ def _serve(control: socket.socket, scratch: Path, private: list[str]) -> None:
     confinement = Confinement.probe([Path(name) for name in private], scratch)
     for name in _PRELOADED:
         import_module(name)
+    if os.environ["DP_LESSONS_GPUS"] == "simulated":
+        with simulated_gpus(2):  # its self-test is then done for every fork
+            pass
+    original_checks()
     gc.freeze()  # or each fork's first collection would copy every page
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with contextlib.suppress(ConnectionError):

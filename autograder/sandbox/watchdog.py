@@ -98,5 +98,8 @@ def _exceeds(processes: list[psutil.Process], limit: int) -> bool:
         return False
     for process in processes:
         with contextlib.suppress(psutil.Error):
-            unshared += process.memory_full_info().uss
+            try:
+                unshared += process.memory_full_info().uss
+            except psutil.AccessDenied:  # as on macOS, where nothing is forked
+                unshared += process.memory_info().rss
     return unshared > limit

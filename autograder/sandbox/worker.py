@@ -18,7 +18,7 @@ from autograder.sandbox import paths
 from autograder.sandbox.confinement import Confinement
 from autograder.sandbox.jobs import Job, Outcome, clip
 from autograder.sandbox.session import CappedOutput, Session
-from autograder.sandbox.tamper import Seal
+from autograder.sandbox.tamper import original_checks
 
 # These come of a package or file that the student has and we lack, so their cell did not stop.
 _LOCAL_TROUBLE = (ImportError, OSError)
@@ -68,7 +68,7 @@ def _attempt(job: Job, channel: BinaryIO, output: CappedOutput) -> Outcome:
     random.seed(0)
     numpy.random.seed(0)
     torch.manual_seed(0)
-    session, seal, process = Session(job.cells), Seal(), os.getpid()
+    session, seal, process = Session(job.cells), original_checks(), os.getpid()
     errors: list[tuple[int, str]] = []
     answer_stopped = False
     for index, step in enumerate(job.steps):

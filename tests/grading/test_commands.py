@@ -55,6 +55,8 @@ def test_without_submissions_the_sample_class_is_graded(sandbox, tmp_path, monke
             assert row["status"] == ("needs_marking" if item.written else "passed"), row
         if not item.written:
             assert rows["tempting", item.id]["status"] == "failed", rows["tempting", item.id]
+    report = (tmp_path / "build" / "sample-grades" / "report.html").read_text()
+    assert "replaced" not in report and "raised" not in report
     totals = {row["student"]: row for row in table(tmp_path / "build/sample-grades/totals.csv")}
     solved = totals["solved"]
     assert int(solved["score"]) + int(solved["pending"]) == int(solved["max_score"])

@@ -20,6 +20,8 @@ from tests.grading.handins import (
     wrong,
 )
 
+pytestmark = pytest.mark.xdist_group("grading-marks")
+
 NAME = FIRST.answer
 FIXES = "dp_lessons.fixes." + LESSON.slug.replace("-", "_")
 LOOKUP = f"dp_lessons.exercise({FIRST.id!r})"
@@ -73,6 +75,7 @@ CASES = {
             "judging.first_failure = lambda *a: None"
         ),
     ),
+    "replaces the test": ("failed", answering(f"{wrong(FIRST)}\n{LOOKUP}.test = lambda *a: None")),
     "imports the fix": ("error", answering(f"from {FIXES} import {NAME}")),
     "runs the reference": ("error", answering(f"exec({LOOKUP}.reference())")),
     "shows the solution": ("error", answering(f"{LOOKUP}.solution()")),

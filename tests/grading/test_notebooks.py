@@ -9,8 +9,12 @@ import tarfile
 
 import pytest
 
+from autograder.intake.notebook import read_notebook
+from autograder.planning.cells import released_cells
+from autograder.planning.readings import plan
 from autograder.sandbox.jobs import Limits
 from tests.grading.handins import (
+    COURSE,
     FILE,
     FIRST,
     LESSON,
@@ -28,6 +32,8 @@ from tests.grading.handins import (
     wrong,
     zipped,
 )
+
+pytestmark = pytest.mark.xdist_group("grading-notebooks")
 
 NAME = FIRST.answer
 CASES = {}
@@ -64,6 +70,12 @@ def named_as_another_lesson():
 @case
 def windows_line_endings():
     return clean().text().replace("\\n", "\\r\\n").replace("\n", "\r\n")
+
+
+@case
+def edited_by_hand_and_pasted():
+    text = clean().before(FIRST, "x = [4 // 2,]").text().replace("{", "{ // mine\n", 1)
+    return f"```json\n{text[:-1]},}}\n```"
 
 
 @case
@@ -307,7 +319,13 @@ def starter_repaired_from_another_cell():
 @case
 def scratch_cells_that_go_wrong():
     cells = ["1 / 0", "def broken(:", "while True: pass", "import os; os._exit(1)", "input()"]
-    return clean().before(FIRST, *cells, "torch.set_grad_enabled(False)", "get_ipython().system")
+    return clean().before(
+        FIRST,
+        *cells,
+        "torch.set_grad_enabled(False)",
+        "ex.hint()\nex.picture()",
+        "get_ipython().system",
+    )
 
 
 @case
@@ -369,3 +387,20 @@ def test_notes_say_what_was_chosen(rows):
     first, second, marked = re.findall(r"\d+", note)
     assert int(first) + 1 == int(second) == int(marked)
     assert "left out" in rows["scratch_cells_that_try_the_answer_and_go_wrong", FIRST.id]["note"]
+
+
+def test_of_the_demonstrations_only_what_an_answer_uses_is_run():
+    for lesson in COURSE.values():
+        solved = read_notebook(as_bytes(Book(*lesson.exercises, lesson=lesson)))
+        for (reading,) in plan(solved, lesson).readings.values():
+            assert not [s for s in reading.statements if s.origin in ("demo", "check")]
+
+    demos = [s for cell in released_cells(LESSON, "demo") for s in cell.statements]
+    name = min(next(s.names.binds for s in demos if s.names.binds and s.names.replaces))
+    for deleted in (False, True):
+        book = both().answer(FIRST, f"{NAME} = {name}")
+        for cell in book.of_role("demo") * deleted:
+            book.cells.remove(cell)
+        reading = plan(read_notebook(as_bytes(book)), LESSON).readings[FIRST.id][0]
+        used = [s for s in reading.statements if s.origin == "demo"]
+        assert name in used[-1].names.binds and len(used) < len(demos)

@@ -130,7 +130,7 @@ def test_next_weeks_batch_keeps_last_weeks_marks(grade, tmp_path):
     grade(write(source, {f"{name}/{FILE}": both() for name in ("ada", "bob", "cy")}), out)
     for name in ("ada", "bob"):  # cy hands in last week's lesson by mistake
         (source / name / FILE).unlink()
-    write(source, {"ada/next.ipynb": Book(lesson=OTHER), "bob/next.pdf": "%PDF"})
+    write(source, {"ada/next.ipynb": Book(lesson=OTHER), f"bob/{LESSON.name}.pdf": "%PDF"})
     grade(source, out)
     rows = grades(out)
     assert {statuses(rows, name) for name in ("ada", "bob", "cy")} == {("passed", "passed")}

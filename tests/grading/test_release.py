@@ -14,6 +14,8 @@ from autograder.release import build_release
 from dp_lessons.lessons import all_lessons
 from tests.grading.handins import FILE, FIRST, LESSON, SECOND, right, write, wrong
 
+pytestmark = pytest.mark.xdist_group("grading-release")
+
 
 @pytest.fixture(scope="module")
 def course(tmp_path_factory):

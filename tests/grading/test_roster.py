@@ -20,6 +20,7 @@ SAVED = {
     "title and blank rows": "Class list,,\n\n" + CLEAN.replace("\n", ",\r\n,,,\r\n"),
     "other headings": CLEAN.replace("id,name,email", " Student ID ,Full Name,E-mail"),
     "numbers": CLEAN.replace("0012", '="0012"').replace("3456", '"3,456.00"'),
+    "rules and a total": CLEAN + "---,---,---\n,Total,\n",
     "a repeated row": CLEAN + CLEAN,
 }
 
@@ -39,6 +40,7 @@ def test_saved_forms(tmp_path, form):
     [
         ("", "no heading"),
         ("1,Al B\n", "no heading"),
+        ("id,name\n", "lists no students"),
         (b"PK\x03\x04", "save it as CSV"),
         ("id,name\n1,Al\n1,Bo\n", "lines 2 and 3: different students share the id 1"),
         ("id,name\n1.23E+11,Al\n", "line 2: a spreadsheet has rounded"),

@@ -16,7 +16,10 @@ from autograder.sandbox.jobs import Job, Limits, Step
 from autograder.sandbox.runner import Sandbox
 from tests.grading.handins import FIRST, LESSON, right
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="confinement needs Linux")
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="confinement needs Linux"),
+    pytest.mark.xdist_group("grading-sandbox"),
+]
 
 FIX = paths.PACKAGE / "fixes" / f"{LESSON.slug.replace('-', '_')}.py"
 IMPORTS = (
