@@ -1,0 +1,50 @@
+"""How long checks and whole lessons take, in multiples of the time of `import torch`."""
+
+import statistics
+import subprocess
+import sys
+import time
+from datetime import datetime
+
+from autograder.course import learner_notebook
+from autograder.course.site import execute
+from dp_lessons.lessons import all_lessons
+
+TIMED_IMPORT = "import time; t = time.perf_counter(); import torch; print(time.perf_counter() - t)"
+
+
+def import_time() -> float:
+    command = [sys.executable, "-c", TIMED_IMPORT]
+    return statistics.median(float(subprocess.check_output(command)) for _ in range(5))
+
+
+def report(name: str, ratio: float, target: float) -> bool:
+    print(f"{name:30} {ratio:6.2f}  target < {target:g}{'' if ratio < target else '  MISSED'}")
+    return ratio < target
+
+
+def main() -> int:
+    unit = import_time()
+    print(f"import torch: {unit:.2f} s. Solved notebooks, each with its kernel's start and end:")
+    met, checks = [], []
+    for lesson in all_lessons():
+        notebook = learner_notebook(lesson, {e.id: e.reference() for e in lesson.exercises})
+        start = time.perf_counter()
+        execute(notebook)
+        target = 40 if any(e.kind == "ddp" for e in lesson.exercises) else 15
+        met.append(report(lesson.name, (time.perf_counter() - start) / unit, target))
+        for cell in notebook.cells:
+            if cell.metadata.dp_lessons.role == "check":
+                times = cell.metadata.execution
+                began, ended = (
+                    datetime.fromisoformat(times[f"iopub.status.{state}"])
+                    for state in ("busy", "idle")
+                )
+                checks.append((ended - began).total_seconds() / unit)
+    met.append(report(f"median of {len(checks)} visible checks", statistics.median(checks), 0.25))
+    print(f"{'slowest visible check':30} {max(checks):6.2f}")
+    return 0 if all(met) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

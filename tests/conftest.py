@@ -1,0 +1,17 @@
+import os
+
+import pytest
+
+# Test workers already fill the cores, and thread pools on top of them slow everything down.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture
+def course(tmp_path, monkeypatch):
+    """A learner's fresh folder, as the working directory."""
+    from dp_lessons.workspace import copy_course
+
+    folder = tmp_path / "my course"
+    copy_course(folder)
+    monkeypatch.chdir(folder)
+    return folder

@@ -1,0 +1,90 @@
+"""What is built from the sources: notebooks in step, and nothing that gives an answer away."""
+
+import dataclasses
+import json
+import subprocess
+import sys
+import tomllib
+import zipfile
+
+import nbformat
+import pytest
+
+from autograder.course import learner_notebook, source
+from autograder.course.bundle import build_bundle
+from autograder.course.notebooks import course_notebooks
+from autograder.hidden import HIDDEN_CASES
+from dp_lessons.exercises import notebook_folder
+from dp_lessons.lessons import all_lessons
+from tests.answering import EXERCISES
+
+
+@pytest.fixture(scope="module")
+def bundle(tmp_path_factory):
+    with zipfile.ZipFile(build_bundle(tmp_path_factory.mktemp("dist") / "bundle.zip")) as archive:
+        yield archive
+
+
+def test_the_committed_notebooks_are_in_step_with_their_sources():
+    committed = {p.name: p.read_text(encoding="utf-8") for p in notebook_folder().glob("*.ipynb")}
+    assert committed == course_notebooks(), "run `make notebooks`"
+    for text in committed.values():
+        nbformat.validate(json.loads(text))
+
+
+@pytest.mark.parametrize(
+    "header", ['# %% anwser="a/b"', '# %% role="set-up"', '# %% task="a/b"', "# %% answer"]
+)
+def test_a_typo_in_a_cell_header_is_refused(tmp_path, header):
+    (tmp_path / "lesson.py").write_text(f"{header}\nx = 1\n")
+    with pytest.raises(source.SourceError, match="cell header"):
+        source.read_cells(tmp_path / "lesson.py")
+
+
+def test_comments_stay_comments(tmp_path):
+    (tmp_path / "lesson.py").write_text("# %%\n# why?\n# %time\nx = 1\n")
+    assert source.read_cells(tmp_path / "lesson.py")[0].source == "# why?\n# %time\nx = 1"
+
+
+def test_an_exercise_without_cells_is_refused():
+    first, second = all_lessons()[:2]
+    with pytest.raises(source.SourceError, match="unmoved-attributes/what-moves"):
+        learner_notebook(dataclasses.replace(first, exercises=first.exercises + second.exercises))
+
+
+def test_the_bundle_holds_no_answer_and_no_hidden_check(bundle):
+    assert [n for n in bundle.namelist() if "fixes" in n or "autograder" in n] == []
+    texts = [bundle.read(name).decode() for name in bundle.namelist()]
+    texts += [
+        "".join(cell["source"])
+        for name in bundle.namelist()
+        if name.endswith(".ipynb")
+        for cell in json.loads(bundle.read(name))["cells"]
+    ]
+    everything = "\n".join(texts)
+    assert "HIDDEN TESTS" not in everything
+    for cases in HIDDEN_CASES.values():
+        assert not any(f"seed={case.seed}" in everything for case in cases)
+    for item in EXERCISES:
+        new_lines = set(item.reference().splitlines()) - set(item.starter.splitlines())
+        code = [line.split("  #")[0] for line in new_lines if '"""' not in line]
+        assert any(line.strip() not in everything for line in code), item.id
+
+
+def test_the_bundle_works_without_the_rest_of_the_repository(bundle, tmp_path):
+    bundle.extractall(tmp_path)
+    root = tmp_path / "dp-lessons"
+    project = tomllib.loads((root / "pyproject.toml").read_text())["project"]
+    assert any(name.startswith("torch") for name in project["dependencies"])
+    assert not any(name.startswith("nbgrader") for name in project["dependencies"])
+    script = (
+        "import importlib, pkgutil, sys; sys.modules['autograder'] = None; import dp_lessons as d\n"
+        "for m in pkgutil.walk_packages(d.__path__, 'dp_lessons.'):\n"
+        "    m.name.endswith('__main__') or importlib.import_module(m.name)\n"
+        "ex = d.exercise('keyerror-on-replicate/contract'); ex.solution()\n"
+        "print(d.__file__, ex.check(d.lessons.keyerror_on_replicate.ForumNet).mistake)"
+    )
+    done = subprocess.run([sys.executable, "-c", script], cwd=root, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "has no solutions" in done.stdout
+    assert f"{root / 'dp_lessons' / '__init__.py'} still hides parameters" in done.stdout

@@ -1,0 +1,95 @@
+"""A learner's first minutes, in real JupyterLab and headless Chromium."""
+
+import os
+import shutil
+import socket
+import sys
+import time
+
+import nbformat
+import psutil
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+import dp_lessons
+
+CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+
+
+@pytest.fixture
+def lab(tmp_path):
+    """`dp-lessons start` in an empty folder, with no settings of the user's."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    config = tmp_path / "config"
+    config.mkdir()
+    (config / "jupyter_server_config.py").write_text(
+        "c.LabApp.news_url = None\n"
+        "c.LabApp.check_for_updates_class = 'jupyterlab.NeverCheckForUpdate'\n"
+        "c.LabApp.extension_manager = 'readonly'\n"
+        "c.LabApp.expose_app_in_browser = True\n"
+    )
+    environment = {**os.environ, "JUPYTER_TOKEN": "test", "JUPYTER_CONFIG_DIR": str(config)}
+    command = [sys.executable, "-m", "dp_lessons", "start", "--no-browser", f"--port={port}"]
+    with (tmp_path / "lab.log").open("w") as log:
+        server = psutil.Popen(command, cwd=tmp_path, env=environment, stdout=log, stderr=log)
+    try:
+        while server.poll() is None and not listening(port):
+            time.sleep(0.2)
+        assert listening(port), (tmp_path / "lab.log").read_text()
+        yield f"http://127.0.0.1:{port}/?token=test"
+    finally:
+        if server.poll() is None:
+            for process in [*server.children(recursive=True), server]:
+                process.kill()
+        server.wait()
+
+
+def listening(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
+
+
+@pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="needs Chromium on PATH")
+def test_open_a_lesson_fail_a_check_and_fix_it(lab, tmp_path):
+    ex = dp_lessons.exercise("lost-buffers/in-place")
+    expect.set_options(timeout=120_000)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
+        # Tall, because JupyterLab draws only the cells that are in view.
+        page = browser.new_page(viewport={"width": 1300, "height": 9000})
+        page.set_default_timeout(120_000)
+        page.goto(lab)
+        page.get_by_role("link", name="Lost buffers").click()
+        notebook = page.locator(".jp-NotebookPanel:not(.lm-mod-hidden)")
+        answer = notebook.locator(".jp-CodeCell", has_text=f"# Answer: {ex.id}")
+        check = notebook.locator(".jp-CodeCell", has_text=f'exercise("{ex.id}")')
+        expect(answer).to_be_visible()
+        page.evaluate("jupyterapp.shell.currentWidget.sessionContext.ready")
+
+        page.get_by_role("menuitem", name="Run", exact=True).click()
+        page.get_by_role("menuitem", name="Run All Cells", exact=True).click()
+        expect(notebook.locator(".dp-lessons", has_text="Not attempted")).to_have_count(4)
+        expect(notebook.locator(".jp-OutputArea img")).to_have_count(3)
+
+        def submit(source):
+            answer.locator(".cm-content").fill(f"# Answer: {ex.id}\n{source}")
+            page.keyboard.press("Shift+Enter")
+            check.locator(".cm-content").click()
+            page.keyboard.press("Shift+Enter")
+
+        submit(ex.reference().replace("lerp_", "lerp"))
+        expect(check).to_contain_text("Not yet: running_mean was [0, 0, 0]")
+        check.get_by_text("Hint 1").click()
+        expect(check.get_by_text("Which of the six lines")).to_be_visible()
+        page.screenshot(path=tmp_path / "failed.png")
+        submit(ex.reference())
+        expect(check).to_contain_text("Passed: your answer holds on 1, 2, 3 and 4 GPUs")
+        page.evaluate("jupyterapp.commands.execute('docmanager:save')")
+        browser.close()
+
+    saved = nbformat.read(tmp_path / "work" / "02_lost_buffers.ipynb", as_version=4)
+    assert any("running_mean.lerp_(" in cell.source for cell in saved.cells)
+    assert dp_lessons.status(tmp_path / "work").standings[2].earned == ex.points
