@@ -38,9 +38,11 @@ def parts_of(subject: Subject) -> dict[str, Any]:
 def plans(subject: Subject) -> Iterator[Plan]:
     """Plans to try, likeliest first. The first takes the first tensor's rows as the batch."""
     tried: list[Plan] = []
+    first = next((p for p, part in parts_of(subject).items() if length(part, subject.dim)), "")
     for batch, axis in _batch_sizes(subject):
         for shares in islice(_variants(subject, batch, axis), PLANS_FOR_EACH_BATCH_SIZE):
-            plan = Plan(batch, shares)
+            lead = shares.get(first, subject.dim)
+            plan = Plan(batch, shares, lead if isinstance(lead, int) else subject.dim)
             if shares and plan not in tried and len(tried) < MOST_PLANS:
                 tried.append(plan)
                 yield plan
@@ -91,6 +93,8 @@ def _choices(value: Any, batch: int, axis: int, dim: int) -> list[Share | None]:
         if rows is None:
             return []
         fitting = sorted(range(value.dim()), key=lambda other: other != axis)
+        if value.shape == (batch, batch):  # it relates samples to samples: neither axis is wrong
+            fitting = fitting[:1]
         choices: list[Share | None] = [
             None if other == dim else other for other in fitting if value.size(other) == batch
         ]
@@ -110,13 +114,21 @@ def _choices(value: Any, batch: int, axis: int, dim: int) -> list[Share | None]:
 
 
 def plan_findings(
-    subject: Subject, plan: Plan, stock: ParallelRun, symptom: str, site: Site | None
+    subject: Subject, repaired: ParallelRun, stock: ParallelRun, symptom: str, site: Site | None
 ) -> Iterator[Finding]:
-    """Explain each argument that `plan` had to hand out differently from the `stock` run."""
-    parts = parts_of(subject)
+    """Explain each argument that the `repaired` run handed out differently from the `stock` one."""
+    parts, plan = parts_of(subject), repaired.repairer.repairs.plan
+    outcome = "The result changes" if repaired.distance else "That goes away"
     for path, share in plan.shares.items():
         value = parts[path]
-        if share == "samples":
+        pairwise = [other for other in _pairwise(subject) if other not in plan.shares]
+        if share == "whole" and length(value, subject.dim) == plan.batch and pairwise:
+            kind, what = "split-argument", was_split(subject, pairwise[0], stock)
+            path, cure = (
+                pairwise[0],
+                f"each replica gets all the rows of `{path}` that it refers to",
+            )
+        elif share == "samples":
             kind, what = "unsplit-argument", _unsplit(path, value, plan.batch)
             cure = "each replica gets only its own samples"
         elif share == "whole":
@@ -130,7 +142,7 @@ def plan_findings(
         else:
             kind, what = "batch-axis", was_split(subject, path, stock)
             cure = f"it is split along dim {share}, of size {plan.batch}"
-        evidence = f"{what} {symptom} That goes away when {cure}."
+        evidence = f"{what} {symptom} {outcome} when {cure}."
         yield finding(kind, path, evidence, site)
 
 
@@ -153,12 +165,14 @@ def _unsplit(path: str, value: Any, batch: int) -> str:
     return f"`{path}` ({shown(value)}) covers {batch} samples, and every replica gets all of it."
 
 
+def _pairwise(subject: Subject) -> list[str]:
+    """Square matrices with a row and a column for each sample of another argument."""
+    tensors = {p: v for p, v in parts_of(subject).items() if isinstance(v, torch.Tensor)}
+    square = [path for path, value in tensors.items() if value.shape == (subject.batch,) * 2]
+    return square[len(square) == len(tensors) :]
+
+
 def suspects(subject: Subject) -> list[str]:
     """Tensors whose shape alone says that scatter cuts them wrongly."""
-    batch = subject.batch or 1
-    found = []
-    for path, value in parts_of(subject).items():
-        rows = length(value, subject.dim)
-        if rows and (rows % batch or (value.dim() == 2 and value.shape == (batch, batch))):
-            found.append(path)
-    return found
+    rows = {path: length(value, subject.dim) or 0 for path, value in parts_of(subject).items()}
+    return [path for path in rows if rows[path] % (subject.batch or 1)] + _pairwise(subject)

@@ -12,7 +12,7 @@ from dp_lessons.tracing.values import PLAIN, entries, has_numbers, identical, te
 
 GRADIENT_TOLERANCE = 0.02  # rounding can flip a ReLU, which moves a gradient far more than a value
 
-How = Literal["same", "axis", "repeated", "sum", "mean", "padded", "values", "shape"]
+How = Literal["same", "axis", "repeated", "sum", "mean", "summary", "padded", "values", "shape"]
 
 
 @dataclass
@@ -85,7 +85,27 @@ def close(actual: Any, expected: Any) -> bool:
     return True  # two objects of one type, about which nothing more is known
 
 
-def match(expected: torch.Tensor, gathered: Any, parts: Sequence[Any], rows: list[int]) -> Match:
+def match_all(
+    expected: dict[str, Any], gathered: dict[str, Any], parts: dict[str, list[Any]], rows: list[int]
+) -> dict[str, Match]:
+    """Explain each tensor among the single-device outputs."""
+    matches = {
+        path: _match(value, gathered.get(path), parts.get(path, []), rows)
+        for path, value in expected.items()
+        if isinstance(value, torch.Tensor) and has_numbers(value)
+    }
+    # One row of statistics from each replica, beside its number of samples, is meant to be joined.
+    if any(
+        m.how == "sum" and [p.sum() for p in parts[path]] == rows for path, m in matches.items()
+    ):
+        for path, found in matches.items():
+            is_row = expected[path].shape[:1] == (1,) and expected[path].numel() > 1
+            if found.how == "values" and is_row and sum(rows) > 1:
+                found.how = "summary"
+    return matches
+
+
+def _match(expected: torch.Tensor, gathered: Any, parts: Sequence[Any], rows: list[int]) -> Match:
     """Explain one output by the simplest rule that gives `expected` from the replicas' parts."""
     if isinstance(gathered, torch.Tensor) and close(gathered, expected):
         return Match("same", gathered)
@@ -124,7 +144,14 @@ def _is_cropped(expected: torch.Tensor, parts: list[torch.Tensor]) -> bool:
     """Whether each part is its rows of `expected` with some padding at the end left off."""
     if any(part.dim() != expected.dim() for part in parts):
         return False
+    longest = [max(part.size(axis) for part in parts) for axis in range(expected.dim())]
     for axis, size in enumerate(expected.shape):
+        if any(
+            longest[other] != expected.size(other)
+            for other in range(expected.dim())
+            if other != axis
+        ):
+            continue
         sizes = [part.size(axis) for part in parts]
         if sum(sizes) == size and all(
             close(part, whole[tuple(map(slice, part.shape))])

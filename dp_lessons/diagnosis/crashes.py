@@ -1,7 +1,7 @@
 """Explain an exception that no repair got past."""
 
+import re
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
@@ -31,7 +31,7 @@ def explain(lab: Lab, run: ParallelRun) -> Iterator[Finding]:
     index, error = min(call.errors.items())
     site = error_site(error)
     if type(lab.on_shard(run, index).error) is not type(error):
-        yield finding("unexplained", "", effect, site)
+        yield _replica_only(run, error, effect, site)
         return
     effect += " One device does the same when it is given that shard."
     if wrongly_cut := suspects(subject):
@@ -48,6 +48,20 @@ def explain(lab: Lab, run: ParallelRun) -> Iterator[Finding]:
         yield finding("shard-dependent", "", f"{cause} {effect}", site)
 
 
+def _replica_only(run: ParallelRun, error: Exception, effect: str, site: Site | None) -> Finding:
+    """An error that the original does not raise for the same shard."""
+    view = re.search(r"of (Broadcast|Scatter)\w* is a view", str(error))
+    if view is None:
+        return finding("unexplained", "", effect, site)
+    if view[1] == "Scatter":
+        path, what = "", "an argument"
+    else:
+        weights = (p for p in run.call.before.places if p.kind == "parameter")
+        path, what = next((p.path for p in weights if p.path in run.call.writes), ""), "a weight"
+    cause = f"forward changes {f'`{path}`' if path else what} in place."
+    return finding("changed-in-place", path, f"{cause} {effect}", site)
+
+
 def _holder_of_batch_size(run: ParallelRun, batch: int | None, site: Site | None) -> Place | None:
     """An attribute, named on the failing line, that is the batch size or is sized by it."""
     for place in run.call.before.places:
@@ -56,8 +70,3 @@ def _holder_of_batch_size(run: ParallelRun, batch: int | None, site: Site | None
         if site and name and place.kind != "parameter" and batch in sizes and name in site.code:
             return place
     return None
-
-
-def lost_batch_axis(parts: list[Any]) -> bool:
-    """Whether one replica's output has fewer axes, as after `squeeze()` of a single row."""
-    return len({part.dim() for part in parts if isinstance(part, torch.Tensor)}) > 1

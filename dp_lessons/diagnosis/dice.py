@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from dp_lessons.gpus.module_internals import TorchDispatchMode, named_operands
+from dp_lessons.gpus.module_internals import DispatchMode, named_operands
 
-MOST_DRAWS = 2000  # a loop that draws until it likes the result must still end
+MOST_DRAWS = 500  # a loop that draws until it likes the result must still end
 _UNIFORM, _NORMAL = 0.75, 0.5  # the first passes both `rand > p_drop` and `rand < p_keep`
 
 
-class LoadedDice(TorchDispatchMode):
+class LoadedDice(DispatchMode):
     """Fixes the result of each random operator that it knows, and counts the others."""
 
     def __init__(self) -> None:

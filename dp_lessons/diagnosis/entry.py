@@ -24,6 +24,7 @@ from dp_lessons.diagnosis.wording import definition, quote
 from dp_lessons.tracing import Trace, trace
 from dp_lessons.tracing.reach import join, layers, walk
 from dp_lessons.tracing.sites import error_site
+from dp_lessons.tracing.values import tensors_in
 
 USUAL_COUNTS = (2, 3, 4)
 MOST_GPUS = 8
@@ -48,6 +49,9 @@ def diagnose(
     args, kwargs = _checked_call(module, args, kwargs)
     if dim is None:
         dim = getattr(module, "dim", 0) if isinstance(module, nn.DataParallel) else 0
+    shapes = [tensor.shape for tensor in tensors_in((args, kwargs))]
+    if dim and not any(-len(shape) <= dim < len(shape) for shape in shapes):
+        raise ValueError(f"no tensor argument has a dim {dim} to split along")
     asked = _checked_counts(gpus) or _own_count(module)
     usual = () if gpus is not None or _has_own_stages(module) else _usual_counts()
     counts = tuple(dict.fromkeys((*asked, *usual))) or USUAL_COUNTS[:1]

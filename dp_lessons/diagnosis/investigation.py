@@ -3,16 +3,18 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from dp_lessons.diagnosis import arguments, crashes, races, replication, results
-from dp_lessons.diagnosis.compare import close, gradient_gaps
-from dp_lessons.diagnosis.divergence import Divergence, divergences
-from dp_lessons.diagnosis.findings import Finding, finding
+import torch
+
+from dp_lessons.diagnosis import arguments, crashes, mismatches, races, replication, results
+from dp_lessons.diagnosis.compare import gradient_gaps
+from dp_lessons.diagnosis.divergence import Divergence
+from dp_lessons.diagnosis.findings import Finding
 from dp_lessons.diagnosis.lab import Lab
 from dp_lessons.diagnosis.placement import placement_findings
-from dp_lessons.diagnosis.repairs import Plan, Repairs
+from dp_lessons.diagnosis.repairs import Repairs
 from dp_lessons.diagnosis.runs import ParallelRun, Run
 from dp_lessons.diagnosis.state import StateComparison
-from dp_lessons.diagnosis.wording import listing
+from dp_lessons.tracing.reach import layers
 from dp_lessons.tracing.sites import error_site
 
 
@@ -48,7 +50,7 @@ class Investigation:
             yield from crashes.explain(self.lab, run)
             return
         if run.distance:
-            yield from self._explain_values()
+            yield from mismatches.explain(self.lab, run)
         yield from self._compare_state()
         if self.thorough:
             yield from self._compare_gradients()
@@ -74,51 +76,56 @@ class Investigation:
         return run.distance < self.run.distance and self._adopt(run)
 
     def _divergences(self, repairs: Repairs) -> list[Divergence]:
-        run = self._try(repairs, log=True)
-        return [] if run.error else divergences(self.lab.alone(repairs, log=True), run)
+        return mismatches.locate(self.lab, self.gpus, repairs)
 
     def _evaluate_normalisers(self) -> bool:
         """Put hand-written batch normalisation in eval mode, to see what lies behind it.
 
-        That is any layer that mixes samples, keeps statistics, and stops mixing in eval mode.
+        That is any layer that takes statistics of the batch, keeps some, and stops in eval mode.
         """
-        keepers = {
-            path.rpartition(".")[0]
-            for path, change in self.reference.changes.items()
-            if getattr(change.after, "is_floating_point", bool)()
-        } - set(self.reference.probes[0].normalised)
-        if self.run.error or not self.run.distance or not keepers:
+        if self.run.error or not self.run.distance:
             return False
-        repairs, found = self.repairs, []
-        while mixing := [d for d in self._divergences(repairs) if d.step.layer in keepers]:
-            fresh = {d.step.layer for d in mixing} - repairs.evaluating
-            if not fresh:
+        parts, keepers = layers(self.subject.module), self._keepers_of_statistics()
+        repairs, notes = self.repairs, []
+        while keepers and (
+            steps := [
+                found.step
+                for found in self._divergences(repairs)
+                if found.why == "mixes" and found.is_statistic and found.step.layer in keepers
+            ]
+        ):
+            if steps[0].layer in repairs.evaluating:
                 return False
-            # One layer hides the next, so take all that mix at the same lines of code.
-            twins = {layer for layer in keepers if self._is_like(layer, fresh)}
-            repairs = replace(repairs, evaluating=repairs.evaluating | twins)
-            found += [(sorted(twins), mixing[0].step.site)]
+            # One such layer hides the next, so take all of its class at once.
+            alike = [path for path in keepers if type(parts[path]) is type(parts[steps[0].layer])]
+            repairs = replace(repairs, evaluating=repairs.evaluating.union(alike))
+            notes.append(replication.batch_statistics(alike, steps[0].site))
         evaluated = self.lab.reference(repairs)
-        if not found or evaluated.error or _shapes(evaluated) != _shapes(self.reference):
+        if not notes or evaluated.error or _shapes(evaluated) != _shapes(self.reference):
             return False
-        self._found += [replication.batch_statistics(paths, site) for paths, site in found]
+        self._found += notes
         return self._adopt(self._try(repairs))
 
-    def _is_like(self, path: str, others: set[str]) -> bool:
-        module = self.subject.module
-        kinds = {type(module.get_submodule(other)) for other in others}
-        return type(self.run.call.before.by_path[path].value) in kinds
+    def _keepers_of_statistics(self) -> list[str]:
+        paths = [
+            place.path.rpartition(".")[0]
+            for place in self.run.call.before.places
+            if isinstance(place.value, torch.Tensor) and place.value.is_floating_point()
+            if place.kind == "buffer" or place.path in self.reference.changes
+        ]
+        parts, built_in = layers(self.subject.module), self.reference.probes[0].normalised
+        return [path for path in dict.fromkeys(paths) if path in parts and path not in built_in]
 
     def _hand_out_differently(self) -> bool:
         """Look for a way to hand out the arguments that gives the single-device result."""
-        if self.run.call.stage == "replicate":
+        stock = best = self.run
+        if stock.call.stage == "replicate":
             return False
-        stock, best = self.run, self.run
         for number, plan in enumerate(arguments.plans(self.subject)):
             run = self._try(replace(self.repairs, plan=plan))
-            # Only the obvious plan is believed if it merely brings the result closer.
-            is_obvious = number == 0 and plan.batch == self.subject.batch
-            if run.misfit < best.misfit and (is_obvious or not run.distance):
+            is_first = number == 0 and not self.repairs.plan.shares
+            cures = run.misfit < best.misfit and not run.distance
+            if cures or (is_first and self._is_progress(run)):
                 best = run
             if not any(best.misfit):
                 break
@@ -128,71 +135,33 @@ class Investigation:
         plan = best.repairer.repairs.plan
         symptom = results.symptom(self.reference, stock)
         site = error_site(min(stock.call.errors.items())[1]) if stock.call.errors else None
-        if not stock.error and any(isinstance(share, int) for share in plan.shares.values()):
+        if not stock.error:
             for divergence in self._divergences(self.repairs)[:1]:
                 site = divergence.step.site
-                symptom += (
-                    f" `{divergence.step.name}` combines the rows along dim {stock.call.dim}."
-                )
-        self._found += arguments.plan_findings(self.subject, plan, stock, symptom, site)
+                if divergence.why == "mixes" and plan.axis != stock.call.dim:
+                    symptom += (
+                        f" `{divergence.step.name}` combines rows along dim {stock.call.dim}."
+                    )
+        self._found += arguments.plan_findings(self.subject, best, stock, symptom, site)
         return self._adopt(best)
+
+    def _is_progress(self, run: ParallelRun) -> bool:
+        """Whether to believe the obvious plan although another fault keeps the result wrong."""
+        plan = run.repairer.repairs.plan
+        if run.error or (plan.batch, plan.axis) != (self.subject.batch, self.subject.dim):
+            return False
+        if run.misfit == self.run.misfit:
+            is_suspect = set(plan.shares) <= set(arguments.suspects(self.subject))
+            return is_suspect and not self.reference.random and not run.behaves_like(self.run)
+        return run.misfit < self.run.misfit
 
     def _without_needless_shares(self, run: ParallelRun) -> ParallelRun:
         for path in list(run.repairer.repairs.plan.shares):
             plan = run.repairer.repairs.plan
-            rest = {other: share for other, share in plan.shares.items() if other != path}
-            if rest:
-                simpler = self._try(replace(self.repairs, plan=Plan(plan.batch, rest)))
-                run = simpler if simpler.misfit <= run.misfit else run
+            if rest := {other: share for other, share in plan.shares.items() if other != path}:
+                simpler = self._try(replace(self.repairs, plan=replace(plan, shares=rest)))
+                run = simpler if simpler.behaves_like(run) else run
         return run
-
-    def _is_random(self) -> bool:
-        reference = self.reference
-        return reference.random or not close(
-            self.lab.alone(self.repairs).outputs, reference.outputs
-        )
-
-    def _explain_values(self) -> Iterator[Finding]:
-        run, reference = self.run, self.reference
-        wrong = [path for path, found in run.matches.items() if found.distance]
-        path, symptom = wrong[0], results.symptom(reference, run)
-        found = self._divergences(self.repairs)
-        if self._is_random():
-            found = [divergence for divergence in found if divergence.why == "mixes"]
-            if not found and all(run.matches[path].how == "values" for path in wrong):
-                yield finding("random-output", path, f"`{path}` depends on random numbers.")
-                return
-        elif not self._replicas_are_faithful():
-            yield finding("unexplained", path, symptom)
-            return
-        if run.call.dim == 0 and any(map(crashes.lost_batch_axis, run.parts.values())):
-            yield finding("shard-too-small", path, symptom, found[0].step.site if found else None)
-        elif found and found[0].step.name == "batch_norm":
-            return  # batch statistics along another axis, which have their note
-        elif found and found[0].why != "foreign":
-            step = found[0].step
-            where = f"`{step.name.strip('_')}`" + (f" in `{step.layer}`" if step.layer else "")
-            if found[0].why == "mixes":
-                kind = "mixes-samples"
-                cause = f"{where} combines rows, and each replica has only its {listing(run.rows)}."
-            else:
-                kind, cause = (
-                    "shard-dependent",
-                    f"{where} is given a number that the shard decides.",
-                )
-            yield finding(kind, step.layer or path, f"{symptom} The cause: {cause}", step.site)
-        else:
-            cause = "One device gives the same wrong result when it is given one shard alone."
-            yield finding("shard-dependent", path, f"{symptom} {cause}")
-
-    def _replicas_are_faithful(self) -> bool:
-        """Whether each replica returned what the original returns for the same shard."""
-        for index in range(len(self.run.call.replicas)):
-            alone = self.lab.on_shard(self.run, index)
-            own = {path: parts[index] for path, parts in self.run.parts.items()}
-            if alone.error or not all(close(own[p], alone.outputs.get(p)) for p in own):
-                return False
-        return True
 
     def _compare_state(self) -> Iterator[Finding]:
         training = replace(self.repairs, evaluating=frozenset())
@@ -200,7 +169,10 @@ class Investigation:
         if not run.error:
             reference = self.lab.reference(training)
             agree = not self.run.distance and not reference.random
-            yield from StateComparison(self.lab, reference, run, agree).findings()
+            for found in StateComparison(self.lab, reference, run, agree).findings():
+                is_normaliser = found.path.rpartition(".")[0] in self.repairs.evaluating
+                if not (is_normaliser and found.kind == "first-shard-state"):  # noted already
+                    yield found
 
     def _compare_gradients(self) -> Iterator[Finding]:
         run, reference = self.run, self.reference

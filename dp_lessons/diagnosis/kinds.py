@@ -45,6 +45,10 @@ _TABLE = (
          "A count or store sees only the first GPU's rows",
          "Return what is to be counted or stored, and update the buffer outside the wrapped "
          "module. To drive a schedule, count steps instead of rows."),
+    Kind("changed-in-place", "error", _TENSOR,
+         "forward changes in place a weight or an input that autograd is tracking",
+         "A replica's weights and inputs are views that autograd will not let you change. Compute "
+         "a new tensor instead, or change the weight outside forward, after the optimizer's step."),
     Kind("batch-statistics", "note", _LOST,
          "Batch normalisation works on each GPU's shard alone",
          "This is expected, and usually harmless with large shards. Otherwise use GroupNorm or "

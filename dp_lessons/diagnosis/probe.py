@@ -10,10 +10,11 @@ from functools import partial
 from types import FunctionType
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, redispatch_function
 
 from dp_lessons.diagnosis.dice import LoadedDice
 from dp_lessons.tracing.devices import DeviceWatch, is_in_place, on_device, op_name
@@ -37,7 +38,7 @@ class Step:
     sources: list["Step | None"]  # the step that last wrote each operand
     numbers: list[Any]  # the arguments that are plain numbers
     results: list[torch.Tensor]
-    random: bool
+    foreign: bool  # it drew free random numbers, or took data from NumPy
 
 
 def _batch_norm_operands(func: Any, args: Any, kwargs: Any) -> dict[str, Any] | None:
@@ -67,6 +68,9 @@ class Recomputing(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _batch_norm_operands(func, args, kwargs or {}):
             return _per_sample_norm(func, *args, **(kwargs or {}))
+        if func is torch.autograd.backward:
+            with self:  # a mode is off inside the call that it handles
+                return redispatch_function(func, types, args, kwargs or {})
         return func(*args, **(kwargs or {}))
 
 
@@ -140,7 +144,7 @@ class Probe(DeviceWatch):
             [self.writer.get(id(operand)) for operand in operands],
             [value for value in (*args, *kwargs.values()) if isinstance(value, int | float)],
             results,
-            random,
+            random or any(isinstance(value, np.ndarray) for value in args),
         )
         self.steps.append(step)
         self.writer.update((id(tensor), step) for tensor in results)

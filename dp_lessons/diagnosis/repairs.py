@@ -44,6 +44,7 @@ class Plan:
 
     batch: int = 0
     shares: dict[str, Share] = field(default_factory=dict)
+    axis: int | None = None  # where the first tensor has its samples
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from dp_lessons.diagnosis.runs import ParallelRun, Run
 from dp_lessons.diagnosis.wording import listing, quote, shapes, shown
 from dp_lessons.tracing.outputs import aligned, problem
 from dp_lessons.tracing.sites import error_site
-from dp_lessons.tracing.values import describe, tensors_in
+from dp_lessons.tracing.values import describe
 
 _MOST_OUTPUTS_PAIRED = 8
 
@@ -27,7 +27,7 @@ def symptom(reference: Run, run: ParallelRun) -> str:
     if run.error:
         return f"{where}, {run.call.stage} raises {quote(run.error)}."
     for path, found in run.matches.items():
-        if found.distance or found.how == "repeated":
+        if found.distance or (run.misfit[1] and found.how in ("repeated", "sum", "mean")):
             return f"{where}, {difference(path, reference, run)}."
     return f"{where}, the replicas compute something else."
 
@@ -92,9 +92,9 @@ def _ungatherable(path: str, parts: list[Any], dim: int) -> Finding | None:
 
 def _misjoined(path: str, matched: Match, reference: Run, run: ParallelRun) -> Finding | None:
     expected, parts = reference.outputs[path], run.parts.get(path, [])
-    whole, shares = tuple(expected.shape), run.repairer.repairs.plan.shares.values()
+    whole = tuple(expected.shape)
     if matched.how == "axis" and matched.axis != run.call.dim % expected.dim():
-        if matched.axis in shares and run.repairer.repairs.plan.batch not in _rows_given(run):
+        if matched.axis == run.repairer.repairs.plan.axis:
             return None  # the whole model is time-first, which is reported for its input
         evidence = (
             f"`{path}` has its batch on dim {matched.axis}, but gather joins the replicas' "
@@ -110,15 +110,10 @@ def _misjoined(path: str, matched: Match, reference: Run, run: ParallelRun) -> F
     if matched.how == "repeated":
         evidence = f"Every replica returns the same `{path}` ({describe(expected).brief})"
         return finding("repeated-output", path, f"{evidence}, so you get {len(parts)} copies.")
-    is_scalar = matched.how == "values" and expected.dim() == 0
-    if len(parts) > 1 and (matched.how in ("sum", "mean") or is_scalar):
+    is_scalar = matched.how == "values" and expected.numel() == 1
+    if len(parts) > 1 and (matched.how in ("sum", "mean", "summary") or is_scalar):
         return _reduced(path, matched, reference, run)
     return None
-
-
-def _rows_given(run: ParallelRun) -> list[int]:
-    first = next(tensors_in((run.loan.args, run.loan.kwargs)), None)
-    return [] if first is None or not first.dim() else [first.size(run.call.dim)]
 
 
 def _reduced(path: str, matched: Match, reference: Run, run: ParallelRun) -> Finding:
@@ -136,14 +131,16 @@ def _reduced(path: str, matched: Match, reference: Run, run: ParallelRun) -> Fin
         evidence += f" The shards are uneven, so their plain mean, {shown(plain)}, is biased."
     elif matched.how == "mean":
         evidence += " Their mean is right only while the shards are even."
+    elif matched.how == "values":
+        evidence += " Neither their sum nor their mean, even weighted by rows, gives that value."
+        return finding("scalar-output", path, evidence, severity="error")
     # Sums in a tensor with an axis, or sums and means beside their counts, are meant to be joined.
     counted = any(
         other != path and found.how == "sum" and not reference.outputs[other].requires_grad
         for other, found in run.matches.items()
     )
     is_count = matched.how == "sum" and not expected.requires_grad and len(run.matches) > 1
-    meant = matched.how != "values" and (counted or is_count)
-    meant |= matched.how == "sum" and expected.dim() > 0
+    meant = counted or is_count or (matched.how == "sum" and expected.dim() > 0)
     return finding("scalar-output", path, evidence, severity="note" if meant else None)
 
 

@@ -4,14 +4,15 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import nn
 
 from dp_lessons import gpus as devices
-from dp_lessons.diagnosis.compare import Match, close, match, opened
+from dp_lessons.diagnosis.compare import Match, close, match_all, opened
 from dp_lessons.diagnosis.dice import LoadedDice
 from dp_lessons.diagnosis.probe import Probe, Recomputing
 from dp_lessons.diagnosis.repairs import Repairer, Repairs, chunk_sizes
@@ -19,10 +20,11 @@ from dp_lessons.diagnosis.sandbox import Loan, borrowed, generator_state, set_ge
 from dp_lessons.diagnosis.turns import Turns
 from dp_lessons.tracing.changes import Change, Snapshot
 from dp_lessons.tracing.observer import Call, overriding, reachable
+from dp_lessons.tracing.outputs import aligned, problem
 from dp_lessons.tracing.reach import layers
 from dp_lessons.tracing.records import Site
 from dp_lessons.tracing.sites import call_model, current_site
-from dp_lessons.tracing.values import has_numbers, length, tensors_in
+from dp_lessons.tracing.values import has_numbers, length, named_arguments, tensors_in
 
 CRASHED = 1_000_000  # the distance of a run that raised
 
@@ -58,6 +60,7 @@ class Run:
     outputs: dict[str, Any] = field(default_factory=dict)
     gradients: dict[str, torch.Tensor | None] | None = None
     changes: dict[str, Change] = field(default_factory=dict)
+    argument_changes: dict[str, Change] = field(default_factory=dict)
     assigned_at: dict[str, Site | None] = field(default_factory=dict)
     probes: dict[int, Probe] = field(default_factory=dict)
     random: bool = False  # whether it drew numbers that could not be held still
@@ -80,8 +83,11 @@ class ParallelRun(Run):
 
     @property
     def misfit(self) -> tuple[int, int]:
-        """The distance, then the number of outputs that every replica computed in full."""
-        return self.distance, sum(found.how == "repeated" for found in self.matches.values())
+        """The distance, then how many arrays came back at full size from every replica."""
+        arrays = (
+            m for m in self.matches.values() if m.rebuilt is not None and m.rebuilt.numel() > 1
+        )
+        return self.distance, sum(found.how in ("repeated", "sum", "mean") for found in arrays)
 
     def behaves_like(self, other: "ParallelRun") -> bool:
         if self.error or other.error:
@@ -122,6 +128,8 @@ def on_one_device(
         try:
             _initialise_lazy_layers(module, loan)
             for _ in range(calls):
+                run.assigned_at.clear()
+                given = _snapshot_of_arguments(module, loan)
                 before, started = Snapshot(module), time.perf_counter()
                 with _noting_assignments(module, run), probe.dice, probe:
                     result = call_model(module, loan.args, loan.kwargs)
@@ -130,6 +138,7 @@ def on_one_device(
             return run
         run.seconds = time.perf_counter() - started
         run.outputs, run.changes = dict(opened(result)), before.changes()
+        run.argument_changes = given.changes()
         run.random = probe.dice.free_draws > 0 or repr(_states(loan)) != repr(states)
         if backward:
             _backward(run, run.outputs)
@@ -171,17 +180,20 @@ def in_parallel(
                 if calls == 1:  # each replica draws the numbers that one device drew
                     for generator, state in zip(loan.generators, states, strict=True):
                         set_generator_state(generator, state)
-                probe = Probe(index, call.replicas[index], call.places, log, after_each)
+                places = partial(reachable, subject.module, *call.shards[index])
+                probe = Probe(index, call.replicas[index], places, log, after_each)
                 probes[index] = probe
                 with probe.dice, probe:
                     yield
 
+        given = _snapshot_of_arguments(subject.module, loan)
         for _ in range(calls):
             with repairer.applied(), overriding(subject.wrapper, "parallel_apply", start):
                 call = Call(subject.wrapper, loan.args, loan.kwargs, around)
                 call.run()
         run = ParallelRun(loan, call.error, gpus=gpus, call=call, repairer=repairer)
         run.probes, run.changes = dict(sorted(probes.items())), call.changes
+        run.argument_changes = given.changes()
         run.rows = _rows(subject, call, repairs, gpus)
         if not run.error:
             _match_outputs(run, reference)
@@ -195,6 +207,10 @@ def in_parallel(
 
 def _states(loan: Loan) -> list[Any]:
     return [generator_state(generator) for generator in loan.generators]
+
+
+def _snapshot_of_arguments(module: nn.Module, loan: Loan) -> Snapshot:
+    return Snapshot(SimpleNamespace(**named_arguments(module, loan.args, loan.kwargs)))
 
 
 def _lazy_layer(module: nn.Module) -> str | None:
@@ -220,8 +236,11 @@ def _noting_assignments(module: nn.Module, run: Run) -> Iterator[None]:
             run.assigned_at[f"{paths[id(layer)]}.{name}".lstrip(".")] = current_site()
         assign(layer, name, value)
 
-    with mock.patch.object(nn.Module, "__setattr__", noting):
+    nn.Module.__setattr__ = noting  # type: ignore[method-assign, assignment]
+    try:
         yield
+    finally:
+        nn.Module.__setattr__ = assign  # type: ignore[method-assign]
 
 
 def _rows(subject: Subject, call: Call, repairs: Repairs, gpus: int) -> list[int]:
@@ -237,10 +256,11 @@ def _match_outputs(run: ParallelRun, reference: Run) -> None:
     returned = [dict(opened(result)) for result in call.results]
     for path in returned[0] if returned else ():
         run.parts[path] = [leaves.get(path) for leaves in returned]
-    for path, expected in reference.outputs.items():
-        if isinstance(expected, torch.Tensor) and has_numbers(expected):
-            parts = run.parts.get(path, [])
-            run.matches[path] = match(expected, run.outputs.get(path), parts, run.rows)
+    expected = reference.outputs
+    if any(problem(parts, call.dim) == "structure" for _, parts in aligned(call.results or [None])):
+        whole = {path for path, parts in run.parts.items() if all(p is not None for p in parts)}
+        expected = {path: value for path, value in expected.items() if path in whole}
+    run.matches = match_all(expected, run.outputs, run.parts, run.rows)
 
 
 def _backward(run: Run, outputs: dict[str, Any]) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from dp_lessons.gpus.module_internals import hook_tables, registries
 from dp_lessons.tracing.observer import reachable
-from dp_lessons.tracing.reach import Place, is_record, walk
+from dp_lessons.tracing.reach import Place, Slot, is_record, slots, walk
 from dp_lessons.tracing.values import PLAIN, with_items
 
 
@@ -73,16 +74,14 @@ def borrowed(
         for holder in holders:
             for restore in _restorers(holder):
                 undo.callback(restore)
-        for place in places:
-            if place.put and place.parent and not _keeps_dict(place):
-                undo.callback(place.put, place.value)
         if double:
             undo.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(torch.float64)
         stand_ins = _StandIns(places, double)
         for place in places:
             stand_ins.install(place)
-        module.cuda(0)
+        undo.enter_context(torch.cuda.device(0))
+        module.cuda()
         yield Loan(
             stand_ins.swap(args),
             {name: stand_ins.swap(value) for name, value in kwargs.items()},
@@ -92,13 +91,16 @@ def borrowed(
         )
 
 
-def _keeps_dict(place: Place) -> bool:
-    """Whether restoring the holder's own contents restores this place too."""
-    holder = place.parent.value if place.parent else None
-    if place.kind == "variable" or isinstance(holder, type) or place.path.endswith("__defaults__"):
-        return False
-    in_dict = place.path.rpartition(".")[2] in getattr(holder, "__dict__", ())
-    return in_dict or isinstance(holder, nn.Module | dict | list | deque)
+def _restore_slots(holder: Any, saved: dict[str, Slot]) -> None:
+    """Put back a function's variables, a class's attributes or an object's `__slots__`."""
+    for now in list(slots(holder)):
+        before = saved.get(now.label)
+        if before is None and isinstance(holder, type):
+            delattr(holder, now.label[1:])
+        elif before is None and isinstance(holder, FunctionType):
+            holder.__globals__.pop(now.label, None)
+        elif before and before.put and before.value is not now.value:
+            before.put(before.value)
 
 
 def _restorers(holder: Any) -> Iterator[Callable[[], None]]:
@@ -112,6 +114,8 @@ def _restorers(holder: Any) -> Iterator[Callable[[], None]]:
         yield _contents(holder)
     if is_record(holder) and isinstance(getattr(holder, "__dict__", None), dict):
         yield _contents(vars(holder))
+    if isinstance(holder, type | FunctionType) or hasattr(type(holder), "__slots__"):
+        yield partial(_restore_slots, holder, {slot.label: slot for slot in slots(holder)})
     if isinstance(holder, nn.Module):
         yield partial(object.__setattr__, holder, "__class__", type(holder))  # lazy layers change
         for table in (*registries(holder).values(), *hook_tables(holder).values()):

@@ -2,28 +2,26 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 
 from dp_lessons.diagnosis.compare import close
 from dp_lessons.diagnosis.findings import Finding, finding
+from dp_lessons.diagnosis.lab import Lab
 from dp_lessons.diagnosis.runs import ParallelRun, Run
 from dp_lessons.diagnosis.wording import definition, shown
 from dp_lessons.tracing.changes import Change, shared_changes
 from dp_lessons.tracing.reach import Place
 from dp_lessons.tracing.records import Site
-from dp_lessons.tracing.values import UNSET, clip, count
-
-if TYPE_CHECKING:
-    from dp_lessons.diagnosis.lab import Lab
+from dp_lessons.tracing.values import UNSET, clip, identical
 
 
 class StateComparison:
     """`values_agree` says whether the outputs did; if not, values in the state prove nothing."""
 
-    def __init__(self, lab: "Lab", reference: Run, run: ParallelRun, values_agree: bool) -> None:
+    def __init__(self, lab: Lab, reference: Run, run: ParallelRun, values_agree: bool) -> None:
         self.lab, self.reference, self.run, self.values_agree = lab, reference, run, values_agree
 
     def findings(self) -> Iterator[Finding]:
@@ -41,6 +39,30 @@ class StateComparison:
                 yield self._lost(path, change)
         for path, changes in shared.items():
             yield from self._shared(path, changes, alone.get(path, []))
+        yield from self._arguments()
+
+    def _arguments(self) -> Iterator[Finding]:
+        """Writes to a list, dict or object that the caller passed in."""
+        ours, theirs = (
+            shared_changes(
+                {
+                    path: change
+                    for path, change in run.argument_changes.items()
+                    if not (change.in_place and isinstance(change.after, torch.Tensor))
+                }
+            )
+            for run in (self.run, self.reference)
+        )
+        returned = {id(value) for value in self.reference.outputs.values()}
+        for path, changes in theirs.items():
+            if path in ours:
+                yield from self._shared(path, ours[path], changes)
+            elif returned.isdisjoint(id(change.place.value) for change in changes):
+                evidence = (
+                    f"forward changes its argument `{path}`. Scatter gives each replica a new "
+                    "container, so the caller no longer sees the change."
+                )
+                yield finding("lost-write", path, evidence, severity="note")
 
     @cached_property
     def _second_calls(self) -> tuple[Run, ParallelRun]:
@@ -58,6 +80,8 @@ class StateComparison:
         Weight norm does that with its weight. Losing such a value changes nothing.
         """
         change = self.reference.changes[path]
+        if identical(change.before, change.after):
+            return True
         if change.place.registered:
             return False
         if isinstance(change.after, torch.device | torch.Size | torch.dtype):
@@ -133,7 +157,7 @@ class StateComparison:
         entries = [change for change in ours if change.before is UNSET] if is_dict else []
         replicas = len(self.run.call.replicas)
         if replicas > 1 and len(entries) == len(ours) - 1 == replicas * (len(theirs) - 1) > 0:
-            evidence = f"`{path}` gains {count(len(entries), 'entry')}".replace("entrys", "entries")
+            evidence = f"`{path}` gains {len(entries)} entries"
             yield finding(
                 "per-replica-entries", path, f"{evidence} from {replicas} replicas.", site
             )

@@ -24,7 +24,7 @@ def shown(value: Any) -> str:
     about = describe(value)
     if about.shape and len(about.shape) > 1 and max(about.shape) != value.numel():
         return f"a {about.shape} tensor {about.text}"
-    return about.text
+    return f"a {about.text}" if isinstance(value, list | tuple | dict | set) else about.text
 
 
 def listing(items: Iterable[Any]) -> str:

@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = [
-    "TorchDispatchMode",
+    "DispatchMode",
     "expose_parameters",
     "hook_tables",
     "named_operands",
@@ -23,6 +23,14 @@ _BOOKKEEPING = frozenset(vars(nn.Module())) | {
     "_flat_weights_names",
     "_flat_weight_refs",
 }
+
+
+class DispatchMode(TorchDispatchMode):
+    """Sees every ATen operator that this thread runs."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # else the first use imports the compiler, which takes seconds
 
 
 def registries(module: nn.Module) -> dict[str, Any]:

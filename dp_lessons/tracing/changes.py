@@ -38,11 +38,11 @@ def frozen(value: Any) -> Any:
 
 
 class Snapshot:
-    """The state that a module can reach, to compare with later."""
+    """The state that a module, or any other object, can reach: to compare with later."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
-        self.places = walk(module)
+    def __init__(self, root: Any) -> None:
+        self._root = root
+        self.places = walk(root)
         copies = {id(place.value): place.value for place in self.places}
         self._copies = {key: frozen(value) for key, value in copies.items()}
         self.by_path = _by_path(self.places)
@@ -53,7 +53,7 @@ class Snapshot:
 
     def changes(self) -> dict[str, Change]:
         """What differs now. Of a value that is new or was replaced, the parts are not listed."""
-        now = _by_path(walk(self.module))
+        now = _by_path(walk(self._root))
         found: dict[str, Change] = {}
         for path, place in now.items():
             if any(_replaced(found.get(above.path)) for above in place.route()[:-1]):
@@ -132,7 +132,7 @@ def shared_changes(changes: dict[str, Change]) -> dict[str, list[Change]]:
     groups: dict[str, list[Change]] = {}
     for change in changes.values():
         if not change.place.registered:
-            route = change.place.route()
-            named = [p for p in route if not p.registered and not p.path.endswith("]")]
-            groups.setdefault((named or route)[-1].path, []).append(change)
+            first, *rest = (place for place in change.place.route()[1:] if not place.registered)
+            named = [first, *(place for place in rest if not place.path.endswith("]"))]
+            groups.setdefault(named[-1].path, []).append(change)
     return groups

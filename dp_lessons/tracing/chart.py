@@ -76,6 +76,8 @@ def chart(trace: Trace) -> Chart:
         rows, remark = _select([_marked(trace, stage, row) for row in makers[stage](trace)], stage)
         if stage == "gather":
             rows = [shown for row in rows for shown in _with_result(trace, row)]
+        if not rows and not failed:
+            remark = "no parameters or buffers to copy" if stage == "replicate" else "nothing"
         bands.append(Band(stage, captions[stage], rows + failed, remark))
     where = count(len(trace.devices), "GPU") if trace.devices else "no GPU"
     return Chart(f"{trace.module} under DataParallel on {where}", _headlines(trace), lanes, bands)

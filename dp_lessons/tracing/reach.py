@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 from dp_lessons.gpus.module_internals import hook_tables, plain_attributes, registries
-from dp_lessons.tracing.sites import is_installed, is_users
+from dp_lessons.tracing.sites import is_installed, is_tool, is_users
 from dp_lessons.tracing.values import PLAIN, UNSET, entries
 
 LARGEST_CONTAINER = 10_000  # a vocabulary or a data set is not searched item by item
@@ -145,6 +145,8 @@ def _item_slots(holder: Any) -> Iterator[Slot]:
 
 def _function_slots(function: FunctionType) -> Iterator[Slot]:
     code = function.__code__
+    if is_tool(code.co_filename):
+        return
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         try:
             value = cell.cell_contents

@@ -1,0 +1,278 @@
+"""Modules with faults in their arguments or results. Each function gives a call and its faults."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence, pad_packed_sequence
+
+from tests.diagnosis.building import Net, rows
+from tests.tracing.forum import BatchRenorm
+
+
+@dataclass(frozen=True, slots=True)
+class Box:
+    data: torch.Tensor
+
+
+def attention_mask():
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    mask = nn.Transformer.generate_square_subsequent_mask(6)
+    return layer, (rows(4, 6, 4), mask), {("split-argument", "src_mask")}
+
+
+def weights_with_as_many_rows_as_the_batch():
+    net = Net(lambda self, x, w, b: F.linear(self.fc(x), w, b))
+    expected = {("split-argument", "more[0]"), ("split-argument", "more[1]")}
+    return net, (rows(), rows(), torch.randn(8)), expected
+
+
+def adjacency():
+    net = Net(lambda self, x, edges: edges @ self.fc((edges @ x).relu()))
+    return net, (rows(), torch.rand(8, 8)), {("split-argument", "more[0]")}
+
+
+def adjacency_used_once():
+    net = Net(lambda self, x, edges: edges @ self.fc(x))
+    return net, (rows(), torch.rand(8, 8)), {("split-argument", "more[0]")}
+
+
+def class_weights():
+    net = Net(lambda self, x, y, w: F.cross_entropy(self.fc(x), y, w, reduction="none"))
+    return net, (rows(), torch.arange(8) % 3, torch.rand(3)), {("split-argument", "more[1]")}
+
+
+def one_row_to_broadcast():
+    net = Net(lambda self, x, shift: self.fc(x) + shift)
+    return net, (rows(), rows(1)), {("split-argument", "more[0]")}
+
+
+def weights_stacked_for_two_gpus():
+    net = Net(lambda self, x, w: self.fc(x) @ w[0])
+    return net, (rows(), rows(3).repeat(2, 1, 1)), {("split-argument", "more[0]")}
+
+
+def temperature():
+    net = Net(lambda self, x, t: self.fc(x) / t)
+    return net, (rows(), torch.tensor(0.5)), {("scalar-argument", "more[0]")}
+
+
+def lstm_state():
+    net = Net(lambda self, x, state: self.lstm(self.fc(x), state)[0])
+    net.lstm = nn.LSTM(3, 5, batch_first=True)
+    state = (torch.randn(1, 4, 5), torch.randn(1, 4, 5))
+    return net, (rows(4, 2, 3), state), {("batch-axis", f"more[0][{n}]") for n in (0, 1)}
+
+
+def time_first():
+    return nn.GRU(3, 5), (rows(6, 4, 3),), {("batch-axis", "input")}
+
+
+def time_first_with_as_many_steps_as_samples():
+    return nn.TransformerEncoderLayer(4, 2, 8), (rows(4, 4, 4),), {("batch-axis", "src")}
+
+
+def final_state_returned():
+    return nn.GRU(3, 5, batch_first=True), (rows(4, 2, 3),), {("output-batch-axis", "output[1]")}
+
+
+def list_of_strings():
+    def run(self, x, names):
+        return torch.stack([row * len(name) for row, name in zip(self.fc(x), names, strict=False)])
+
+    return Net(run), (rows(4), ["a", "bb", "ccc", "dddd"]), {("unsplit-argument", "more[0]")}
+
+
+def list_of_samples():
+    net = Net(lambda self, x: torch.stack([self.fc(sample).mean(0) for sample in x]))
+    return net, ([rows(n) for n in (4, 6, 2, 8)],), {("unsplit-argument", "x")}
+
+
+def numpy_argument():
+    net = Net(lambda self, x, w: self.fc(x) * x.new_tensor(w)[:, None])
+    return net, (rows(), np.arange(8.0)), {("unsplit-argument", "more[0]")}
+
+
+def batch_size_as_argument():
+    net = Net(lambda self, x, n: self.fc(x).view(n, 3))
+    return net, (rows(), 8), {("unsplit-argument", "more[0]")}
+
+
+def dataclass_argument():
+    return Net(lambda self, x: self.fc(x.data)), (Box(rows()),), {("unsplit-argument", "x")}
+
+
+def dataclass_moved_but_not_split():
+    net = Net(lambda self, x: self.fc(x.data.to(self.fc.weight.device)))
+    return net, (Box(rows()),), {("unsplit-argument", "x")}
+
+
+def packed_argument():
+    net = Net(lambda self, x: self.gru(x)[1][0], gru=nn.GRU(3, 2))
+    net.fc.requires_grad_(False)
+    return net, (pack_sequence([rows(3), rows(2)]),), {("unsplit-argument", "x")}
+
+
+def lengths_and_padding():
+    def run(self, x, lengths):
+        packed = pack_padded_sequence(self.fc(x), lengths, batch_first=True)
+        return pad_packed_sequence(packed, batch_first=True)[0]
+
+    expected = {("argument-moved", "more[0]"), ("ragged-output", "output")}
+    return Net(run), (rows(4, 6, 3), torch.tensor([6, 5, 3, 2])), expected
+
+
+def mean_loss():
+    return Net(lambda self, x: self.fc(x).mean()), (rows(5),), {("scalar-output", "output")}
+
+
+def outputs_that_are_not_tensors():
+    def run(self, x):
+        y = self.fc(x)
+        return {"y": y, "n": y.sum().item(), "name": "y", "box": Box(y), "host": y.cpu()}
+
+    expected = {("ungatherable-output", f"output['{key}']") for key in ("n", "name", "box")}
+    return Net(run), (rows(),), expected | {("cpu-output", "output['host']")}
+
+
+def distribution_returned():
+    net = Net(lambda self, x: torch.distributions.Normal(self.fc(x), 1.0))
+    return net, (rows(),), {("ungatherable-output", "output")}
+
+
+def keys_depend_on_data():
+    def run(self, x):
+        return {"y": self.fc(x)} | ({"large": x[x[:, 0] > 9]} if (x > 9).any() else {})
+
+    x = rows()
+    x[0, 0] = 10
+    return Net(run), (x,), {("ungatherable-output", "output")}
+
+
+def parameter_returned():
+    net = Net(lambda self, x: (self.fc(x), self.fc.bias.exp()))
+    return net, (rows(),), {("repeated-output", "output[1]")}
+
+
+def similarity_matrix():
+    net = Net(lambda self, x: self.fc(x) @ self.fc(x).T)
+    return net, (rows(),), {("mixes-samples", "output")}
+
+
+def contrastive_loss():
+    def run(self, x, y):
+        labels = torch.arange(len(x), device=x.device)
+        return F.cross_entropy(self.fc(x) @ y.T, labels)
+
+    return Net(run), (rows(), rows()), {("mixes-samples", "output"), ("scalar-output", "output")}
+
+
+def faint_mixing():
+    net = Net(lambda self, x: self.fc(x) + 0.002 * x.mean(0))
+    return net, (rows(),), {("mixes-samples", "output")}
+
+
+def scaled_by_batch_size():
+    return Net(lambda self, x: self.fc(x) / len(x)), (rows(),), {("shard-dependent", "output")}
+
+
+def position_in_batch():
+    net = Net(lambda self, x: self.fc(x) + self.slots[: len(x)], {"slots": rows(20)})
+    return net, (rows(),), {("shard-dependent", "output")}
+
+
+def stored_batch_size():
+    net = Net(lambda self, x: self.fc(x).view(self.batch, 3), batch=8)
+    return net, (rows(),), {("shard-dependent", "batch")}
+
+
+def squeezed_single_row():
+    return Net(lambda self, x: self.fc(x).squeeze()), (rows(3),), {("shard-too-small", "output")}
+
+
+def batch_norm_of_one_row():
+    return nn.Sequential(nn.BatchNorm1d(3)), (rows(3),), {("shard-too-small", "0")}
+
+
+def mixing_behind_dropout_and_batch_norm():
+    centre = Net(lambda self, x: self.fc(x) - x.mean(0))
+    net = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Dropout(), centre, nn.Dropout())
+    return net, (rows(),), {("mixes-samples", "3")}
+
+
+def mixing_behind_hand_written_norm():
+    net = nn.Sequential(BatchRenorm(), nn.Flatten(), nn.Softmax(dim=0))
+    lost = {
+        ("lost-write", f"0.{name}") for name in ("running_mean", "running_std", "r_max", "d_max")
+    }
+    return net, (rows(8, 3, 2, 2),), lost | {("mixes-samples", "2")}
+
+
+def mixing_behind_numpy_noise():
+    def run(self, x):
+        return self.fc(x).softmax(0) + x.new_tensor(np.random.rand(*x.shape))
+
+    return Net(run), (rows(),), {("mixes-samples", "output")}
+
+
+def seven_faults_each_hiding_the_next():
+    def run(self, x, weight):
+        x = x.to(next(self.parameters()).dtype) * self.mask
+        x = F.dropout(self.norm(self.first(x))) * self.fc.weight.gain
+        self.steps += 1
+        return F.linear(x, weight), x.sum().item()
+
+    net = Net(run, mask=torch.ones(3), steps=0, norm=nn.BatchNorm1d(3))
+    net.first, net.fc.weight.gain = net.fc.forward, 2.0
+    expected = {
+        ("empty-parameters", "parameters()"),
+        ("unmoved-attribute", "mask"),
+        ("bound-to-original", "first"),
+        ("parameter-attribute", "fc.weight.gain"),
+        ("lost-write", "steps"),
+        ("split-argument", "more[0]"),
+        ("ungatherable-output", "output[1]"),
+    }
+    return net, (rows(), rows(6)), expected
+
+
+def split_gain_behind_a_mean_over_tokens():
+    def run(self, x, labels, gain):
+        return F.cross_entropy(self.fc(x * gain), labels)[None]
+
+    net = Net(run, fc=nn.Linear(2, 3))
+    args = rows(8, 2), torch.tensor([0, 1, 2, 0, 1, -100, -100, -100]), torch.tensor([4.0, 0.5])
+    return net, args, {("split-argument", "more[1]"), ("scalar-output", "output")}
+
+
+def mixing_in_training_only():
+    net = Net(lambda self, x: self.fc(x + x.flip(0) if self.training else x), {"spare": rows()})
+    return net, (rows(),), {("mixes-samples", "output")}
+
+
+def branch_on_being_a_parameter():
+    net = Net(lambda self, x: self.fc(x) * (2 if isinstance(self.fc.weight, nn.Parameter) else 1))
+    return net, (rows(),), {("unexplained", "output")}
+
+
+def gradient_alone_differs():
+    def run(self, x):
+        y = self.fc(x)
+        return y + (y - y.detach()) * len(x)
+
+    return (
+        nn.Sequential(Net(run).requires_grad_(False)),
+        (rows().requires_grad_(),),
+        {("unexplained", "input")},
+    )
+
+
+def wrong_on_one_device():
+    return nn.Linear(4, 2), (rows(),), {("fails-on-one-device", "")}
+
+
+def numpy_in_forward():
+    net = Net(lambda self, x: self.fc(x) * float(x.exp().numpy().size > 0))
+    return net, (rows(),), {("fails-on-one-device", "")}
