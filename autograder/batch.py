@@ -130,7 +130,7 @@ def _choose(copies: list[Copy], lesson: Lesson) -> tuple[Work, Plan]:
             reason = "attempts the most exercises"
         names = ", ".join(str(other.file.path) for other, _ in differing[-5:])
         work.notes.append(
-            f"Of different copies, {work.file} was marked: it {reason}. Not: {names}."
+            f"Of different copies, {work.file} was marked: it {reason}. Left aside: {names}."
         )
         if rival_plan.attempts:
             work.attention.append(work.notes[-1])

@@ -21,6 +21,7 @@ class Exercise:
     answer: str  # the variable that the answer cell defines
     kind: str
     starter: str
+    distributed: bool  # its lesson's checks start processes, even for a prediction
 
     @property
     def written(self) -> bool:
@@ -67,14 +68,12 @@ def describe_course() -> dict[str, Any]:
     from dp_lessons.exercises import notebook_folder
     from dp_lessons.lessons import all_lessons
 
+    fields = ("id", "title", "points", "answer", "kind", "starter")
     return {
         lesson.name: {
             "slug": lesson.slug,
             "title": lesson.title,
-            "exercises": [
-                [ex.id, ex.title, ex.points, ex.answer, ex.kind, ex.starter]
-                for ex in lesson.exercises
-            ],
+            "exercises": [{name: getattr(ex, name) for name in fields} for ex in lesson.exercises],
             "notebook": json.loads((notebook_folder() / f"{lesson.name}.ipynb").read_bytes()),
         }
         for lesson in all_lessons()
@@ -86,7 +85,8 @@ def load_course(description: dict[str, Any]) -> Course:
     for name, lesson in description.items():
         for cell in lesson["notebook"]["cells"]:
             cell["source"] = "".join(cell["source"])
-        exercises = tuple(Exercise(*fields) for fields in lesson["exercises"])
+        ddp = any(fields["kind"] == "ddp" for fields in lesson["exercises"])
+        exercises = tuple(Exercise(**fields, distributed=ddp) for fields in lesson["exercises"])
         course[name] = Lesson(name, lesson["slug"], lesson["title"], exercises, lesson["notebook"])
     return course
 

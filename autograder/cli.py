@@ -112,7 +112,7 @@ def _grade(args: argparse.Namespace) -> int:
     limits = Limits(float(args.timeout), args.memory)
     options = Options(args.roster, args.lesson, limits, args.jobs, args.fresh)
     results = grade(path, out, options)
-    print(f"Ran {results.ran} answers; the others were blank, or had been run before.")
+    print(f"Ran {results.ran} answers. Blank ones, and ones run before, need no run.")
     return _summarise(results, out)
 
 

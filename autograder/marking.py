@@ -33,7 +33,7 @@ def mark_exercise(exercise: Exercise, plan: Plan, limits: Limits, run: Run) -> M
     """Points need an explicit pass. The first reading that passes counts, or else the first."""
     if exercise.written:
         return _written(plan.written[exercise.id])
-    if exercise.kind == "ddp":
+    if exercise.distributed:
         limits = Limits(limits.seconds * _DDP_TIME, limits.megabytes, limits.processes)
     tried = []
     for reading in plan.readings[exercise.id]:
@@ -56,7 +56,9 @@ def _written(text: str | None) -> Marked:
         lost = "The cell for the written answer was not found."
         return Marked(Mark("not_attempted", lost, attention=f"{lost} Look in the submitted file."))
     if not text:
-        return Marked(Mark("not_attempted", "Not attempted."))
+        return Marked(
+            Mark("not_attempted", "Not attempted: the answer cell holds no text of yours.")
+        )
     mark = Mark("needs_marking", "Waiting to be marked by hand.", answer=digest(squeezed(text)))
     return Marked(mark, text)
 
@@ -108,7 +110,7 @@ def _job(exercise: Exercise, answer: CodeCell, statements: list[Statement], limi
         return "setup" if statement.origin == "setup" and not statement.cell.number else "support"
 
     steps = [Step(cells.index(s.cell.python), s.index, role(s)) for s in statements]
-    return Job(exercise.id, exercise.answer, cells, steps, limits, exercise.kind == "ddp")
+    return Job(exercise.id, exercise.answer, cells, steps, limits, exercise.distributed)
 
 
 def _worded(exercise: Exercise, cell: CodeCell, outcome: Outcome, ran: list[Statement]) -> Mark:

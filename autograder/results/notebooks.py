@@ -13,6 +13,11 @@ from autograder.records import Folder, Student, Work
 _CONFIG = f"""\
 c = get_config()
 c.CourseDirectory.course_id = "{COURSE_ID}"
+
+# Formgrader counts submissions by these folders. They are empty, so that its Autograde button
+# cannot run student code unconfined.
+c.CourseDirectory.submitted_directory = ".grader/handed-in"
+c.Exchange.root = ".grader"
 """
 
 
@@ -26,6 +31,7 @@ def write_for_formgrader(
     path = folder.root / "autograded" / student.safe_id / lesson.name / f"{lesson.name}.ipynb"
     if not work.batch and not path.exists():
         return
+    (folder.state / "handed-in" / student.safe_id / lesson.name).mkdir(parents=True, exist_ok=True)
 
     about = [f"Marked from {work.file}." if work.file else "", *work.notes, *work.attention]
     cells = [_cell("markdown", f"# {lesson.title}", "title")]

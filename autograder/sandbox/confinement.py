@@ -51,12 +51,12 @@ class Confinement:
         elif not self.seccomp:
             gaps.append("change the permissions of your files (no seccomp)")
         if not self.namespaces:
-            where = " in DDP exercises" if self.seccomp else ""
+            where = " in the DDP lessons" if self.seccomp else ""
             gaps.append(f"reach the network{where} (no user namespaces)")
             if self.landlock < landlock.SCOPES_SIGNALS:
                 gaps.append("signal your other processes (no user namespaces)")
         elif self.landlock < landlock.SCOPES_SOCKET_FILES:
-            where = " in DDP exercises" if self.seccomp else ""
+            where = " in the DDP lessons" if self.seccomp else ""
             gaps.append(f"connect to this machine's Unix sockets{where} (Landlock is too old)")
         return gaps
 
@@ -116,9 +116,9 @@ def _try_seccomp() -> None:
 def _try_namespaces(scratch: Path) -> None:
     from autograder.sandbox import namespaces
 
-    namespaces.enter()
+    namespaces.enter(scratch)
     os.listdir(paths.PACKAGE)  # root in a namespace cannot enter another user's home
-    if not _works(lambda: namespaces.furnish(scratch)):
+    if not _works(namespaces.mount_proc):
         raise OSError("mounting is not allowed")
 
 

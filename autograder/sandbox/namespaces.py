@@ -15,22 +15,26 @@ _PRIVATE_RECURSIVE = 0x44000
 _SET_INTERFACE_FLAGS, _INTERFACE_UP = 0x8914, 0x1
 
 
-def enter() -> None:
-    """Move to new namespaces. The next child is process 1 there, and should call `furnish`."""
+def enter(scratch: Path) -> None:
+    """Move to new namespaces, with size-capped folders in memory and loopback for DDP's ranks.
+
+    The next child is process 1 there, and should call `mount_proc`.
+    """
     user, group = os.geteuid(), os.getegid()
     linux.call("unshare", _USER | _MOUNT | _IPC | _PID | _NETWORK)
     Path("/proc/self/setgroups").write_text("deny")
     Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
     Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
 
-
-def furnish(scratch: Path) -> None:
-    """Mount /proc and size-capped folders in memory, and bring up loopback for DDP's ranks."""
+    # Before any fork: libraries name files in /dev/shm by process id, and each job has a process 1.
     linux.call("mount", None, b"/", None, _PRIVATE_RECURSIVE, None)
-    linux.call("mount", b"proc", b"/proc", b"proc", _NO_SUID_OR_DEVICES | _NO_EXEC, None)
     options = f"size={MAX_SCRATCH},nr_inodes=10000".encode()
     for folder in (Path("/dev/shm"), scratch):
         folder.mkdir(parents=True, exist_ok=True)  # the scratch folder may lie under /dev/shm
         linux.call("mount", b"tmpfs", bytes(folder), b"tmpfs", _NO_SUID_OR_DEVICES, options)
     with socket.socket() as handle:
         fcntl.ioctl(handle, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _INTERFACE_UP))
+
+
+def mount_proc() -> None:
+    linux.call("mount", b"proc", b"/proc", b"proc", _NO_SUID_OR_DEVICES | _NO_EXEC, None)

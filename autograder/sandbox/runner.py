@@ -33,6 +33,7 @@ _FIXED = {
     "PYTHONUTF8": "1",
     "MPLBACKEND": "agg",
     "PIP_NO_INDEX": "1",
+    "KMP_INIT_AT_FORK": "FALSE",  # conda's OpenMP would leave a file in /dev/shm for each fork
     **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
 }
 _BOOT = (
@@ -114,8 +115,9 @@ class Sandbox:
         self._running.add(worker.root)
         try:
             watchdog.start()
-            worker.requests.write(job.to_json().encode() + b"\n")
-            worker.requests.flush()
+            with contextlib.suppress(BrokenPipeError):  # it has ended, and will have said why
+                worker.requests.write(job.to_json().encode() + b"\n")
+                worker.requests.flush()
             outcome = _listen(job, worker.events, watchdog)
         finally:
             watchdog.stop()

@@ -15,6 +15,7 @@ import signal
 import socket
 import sys
 import tempfile
+import traceback
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
@@ -81,10 +82,12 @@ def _serve(control: socket.socket, scratch: Path, private: list[str]) -> None:
     shutil.rmtree(scratch, ignore_errors=True)  # the grader may have been killed
 
 
-def _exit_after(function: Callable[..., None], *args: Any) -> NoReturn:
+def _exit_after(function: Callable[..., None], channel: BinaryIO, *args: Any) -> NoReturn:
     """A fork must never return into its parent's loop."""
     try:
-        function(*args)
+        function(channel, *args)
+    except Exception:
+        send(channel, outcome={"status": "grader_error", "detail": traceback.format_exc()})
     finally:
         os._exit(0)
 
@@ -100,10 +103,10 @@ def _start(channel: BinaryIO, confinement: Confinement, root: Path) -> None:
         with tempfile.TemporaryDirectory(dir=root, ignore_cleanup_errors=True) as scratch:
             _supervise(channel, confinement, Path(scratch))
         return
-    namespaces.enter()
+    namespaces.enter(root)
     if os.fork() == 0:
         linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
-        namespaces.furnish(root)
+        namespaces.mount_proc()
         _supervise(channel, confinement, root)
     else:
         os.wait()

@@ -151,7 +151,7 @@ def test_of_two_attempts_the_newer_is_marked_and_reported(grade, folders):
     write(folders[0], {"ada/a.ipynb": both().answer(FIRST, wrong(FIRST))})
     os.utime(folders[0] / "ada" / FILE, (0, 0))
     (todo,) = grade(*folders).todo()
-    assert f"a.ipynb was marked: it is the newest. Not: {FILE}" in todo.reason
+    assert f"a.ipynb was marked: it is the newest. Left aside: {FILE}" in todo.reason
     assert statuses(grades(folders[1]), "ada") == ("failed", "passed")
 
 

@@ -11,10 +11,13 @@ import psutil
 import pytest
 
 import autograder
+from autograder.intake.notebook import read_notebook
+from autograder.marking import mark_exercise
+from autograder.planning.readings import plan
 from autograder.sandbox import paths, runner
 from autograder.sandbox.jobs import Job, Limits, Step
 from autograder.sandbox.runner import Sandbox
-from tests.grading.handins import FIRST, LESSON, right
+from tests.grading.handins import COURSE, FIRST, LESSON, Book, as_bytes, right
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="confinement needs Linux"),
@@ -123,6 +126,14 @@ dp_lessons.use_gpus(2)
 assert dp_lessons.launch(total, 2) == [2.0, 2.0]
 """
     assert not error(confined, source, distributed=True)
+
+
+def test_the_ddp_lessons_are_marked_without_namespaces(without_namespaces):
+    lesson = next(x for x in COURSE.values() if any(item.kind == "ddp" for item in x.exercises))
+    solved = plan(read_notebook(as_bytes(Book(*lesson.exercises, lesson=lesson))), lesson)
+    for item in {item.kind: item for item in lesson.exercises if not item.written}.values():
+        marked = mark_exercise(item, solved, Limits(), without_namespaces.run)
+        assert marked.mark.status == "passed", marked
 
 
 def test_other_processes_cannot_be_signalled(isolated):
