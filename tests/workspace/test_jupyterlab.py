@@ -55,12 +55,12 @@ def listening(port):
 @pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="needs Chromium on PATH")
 def test_open_a_lesson_fail_a_check_and_fix_it(lab, tmp_path):
     ex = dp_lessons.exercise("lost-buffers/in-place")
-    expect.set_options(timeout=120_000)
+    expect.set_options(timeout=90_000)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
         # Tall, because JupyterLab draws only the cells that are in view.
         page = browser.new_page(viewport={"width": 1300, "height": 9000})
-        page.set_default_timeout(120_000)
+        page.set_default_timeout(90_000)
         page.goto(lab)
         page.get_by_role("link", name="Lost buffers").click()
         notebook = page.locator(".jp-NotebookPanel:not(.lm-mod-hidden)")
@@ -70,7 +70,7 @@ def test_open_a_lesson_fail_a_check_and_fix_it(lab, tmp_path):
         page.evaluate("jupyterapp.shell.currentWidget.sessionContext.ready")
 
         page.get_by_role("menuitem", name="Run", exact=True).click()
-        page.get_by_role("menuitem", name="Run All Cells", exact=True).click()
+        page.locator('.lm-Menu [data-command="runmenu:run-all"]').click()
         expect(notebook.locator(".dp-lessons", has_text="Not attempted")).to_have_count(4)
         expect(notebook.locator(".jp-OutputArea img")).to_have_count(3)
 
