@@ -75,7 +75,7 @@ def _module_samples(info: Any) -> Iterator[Sample]:
         args, kwargs = _named_for(device, (made.args, made.kwargs))
         module = info.module_cls(*args, **kwargs).to(device).train(training)
         output = module(*called.args, **called.kwargs)
-        return (called.args, called.kwargs, list(module.parameters())), output
+        return (list(module.parameters()), called.args, called.kwargs), output
 
     for training in (True, False) if info.train_and_eval_differ else (True,):
         for sample in info.module_inputs_func(
@@ -98,13 +98,21 @@ def _derivatives(outputs: list[torch.Tensor], inputs: list[torch.Tensor]) -> lis
     return list(torch.autograd.grad(outputs, inputs, seeds, create_graph=True, allow_unused=True))
 
 
+def _home(inputs: Any) -> torch.device:
+    """Where a call's results belong: on the device that it names, or else with its tensors."""
+    keywords = inputs[-1]
+    if keywords.get("device") is not None:
+        return torch.empty(0, device=keywords["device"]).device
+    on_gpu = any(tensor.device == DEVICE for tensor in _tensors(inputs))
+    return DEVICE if on_gpu else torch.device("cpu")
+
+
 def _stages(sample: Sample, device: torch.device) -> Iterator[tuple[str, Any, list[Any]]]:
     """The results of each pass over a sample, each with the devices where they belong."""
     torch.manual_seed(0)
     inputs, output = sample(device)
-    on_gpu = any(str(getattr(leaf, "device", leaf)) == str(DEVICE) for leaf in tree_leaves(inputs))
     results = tree_leaves(output)
-    yield "forward", results, [DEVICE if on_gpu else torch.device("cpu")] * len(results)
+    yield "forward", results, [_home(inputs)] * len(results)
     leaves = [tensor for tensor in _tensors(inputs) if tensor.requires_grad]
     for stage in ("backward", "double backward"):
         results = _derivatives(_tensors(results), leaves)
@@ -135,9 +143,9 @@ def _compare(entry: Entry, sample: Sample, reference: list[Any]) -> None:
         stages = list(itertools.islice(_stages(sample, DEVICE), len(reference)))
         for stage, results, homes in stages:
             for result, home in zip(results, homes, strict=False):
-                if isinstance(result, torch.Tensor) and result.device != home:
-                    if not _holds_batch_sizes(entry, result):
-                        raise AssertionError(f"{stage}: a result is on {result.device}, not {home}")
+                misplaced = isinstance(result, torch.Tensor) and result.device != home
+                if misplaced and not _holds_batch_sizes(entry, result):
+                    raise AssertionError(f"{stage}: a result is on {result.device}, not {home}")
     for (stage, results, _), expected in zip(stages, reference, strict=True):
         if entry.has_values:
             torch.testing.assert_close(

@@ -135,6 +135,11 @@ def _install_devices(patches: Patches) -> None:
         _accelerator_synchronizeDevice=lambda index: _do_nothing(checked(index)),
         _get_accelerator=lambda check=False: _CUDA,
     )
+    # DataParallel asks many times in each call, and torch's answer takes a long way round.
+    for module in (torch.cuda, torch.accelerator):
+        patches.replace(
+            module, is_available=lambda ask=module.is_available: bool(machines) or ask()
+        )
     patches.replace(torch, Generator=random.Generator)
     patches.replace(torch.backends.cudnn, is_acceptable=lambda tensor: False)
 

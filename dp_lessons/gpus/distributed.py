@@ -1,10 +1,12 @@
 """The "nccl" backend of torch.distributed, played by gloo, with NCCL's demands kept."""
 
+import atexit
 import functools
 import inspect
 import multiprocessing.spawn
 import os
 import socket
+import time
 import weakref
 import zlib
 from collections.abc import Callable
@@ -34,6 +36,18 @@ class _NcclGroup:
 _groups: weakref.WeakKeyDictionary[Any, _NcclGroup] = weakref.WeakKeyDictionary()
 
 
+# A gloo thread needs the interpreter's lock to drop finished work, which refers to our mode. If
+# DDP, freed with that lock held, were a group's last owner, it would wait for the thread for ever.
+_kept_alive: list[Any] = []
+
+
+@atexit.register
+def _release_groups() -> None:
+    if _kept_alive:
+        _kept_alive.clear()
+        time.sleep(0.05)  # let gloo's threads finish before the interpreter goes
+
+
 def _over_gloo(original: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap the function that makes every process group."""
 
@@ -46,6 +60,7 @@ def _over_gloo(original: Callable[..., Any]) -> Callable[..., Any]:
         if nccl:
             call.arguments.update(backend=dist.Backend.GLOO, backend_options=None)
         group, store = original(*call.args, **call.kwargs)
+        _kept_alive.append(group)
         if nccl and store is not None:
             world = dist.distributed_c10d._world
             world.pg_map[group] = (asked, store)

@@ -17,10 +17,11 @@ from dp_lessons.gpus.state import machines
 
 Handler = Callable[[Any, Any, dict[str, Any]], Any]
 
-# Frequent calls that do not depend on the device. Listing them only saves time.
+# Calls that do not depend on the device. Most are listed only to save time.
 _DEVICE_BLIND = {"__get__", "__set__", "__delete__", "_set_grad_enabled", "requires_grad_"}
 _DEVICE_BLIND |= {"dim", "size", "stride", "numel", "element_size", "storage_offset", "data_ptr"}
 _DEVICE_BLIND |= {"is_complex", "is_floating_point", "is_contiguous", "untyped_storage"}
+_DEVICE_BLIND |= {"_has_compatible_shallow_copy_type"}
 _FROM_DATA = ("tensor", "as_tensor", "asarray")
 
 

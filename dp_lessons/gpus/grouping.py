@@ -1,4 +1,4 @@
-"""Helpers in C++ that sort or rewrap tensors, and would lose track of their devices."""
+"""Helpers in C++ that sort tensors into groups, and would lose track of their devices."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DisableTorchFunction
-from torch._functorch import eager_transforms
 
 from dp_lessons.gpus.patches import Patches
 from dp_lessons.gpus.state import CPU, DEVICES
-from dp_lessons.gpus.tags import gpu_of, place, settle
+from dp_lessons.gpus.tags import gpu_of, settle
 
 Lists = list[list[Tensor | None]]
 _MISMATCH = (
@@ -43,15 +42,6 @@ def _by_device(original: Callable[..., Any]) -> Callable[..., Any]:
     return group
 
 
-def _keeping_device(rewrap: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def call(tensor: Tensor, *args: Any) -> Tensor:
-        result = rewrap(tensor, *args)
-        with DisableTorchFunction():
-            return place(result, gpu_of(tensor))
-
-    return call
-
-
 def _from_bucket(method: Callable[..., Any]) -> Callable[..., Any]:
     def call(bucket: Any) -> Any:
         result = method(bucket)
@@ -65,10 +55,6 @@ def _from_bucket(method: Callable[..., Any]) -> Callable[..., Any]:
 def install(patches: Patches) -> None:
     grouper = torch._C._group_tensors_by_device_and_dtype
     patches.replace(torch._C, _group_tensors_by_device_and_dtype=_by_device(grouper))
-    for name in ("_wrap_functional_tensor", "_unwrap_functional_tensor"):
-        patches.replace(
-            eager_transforms, **{name: _keeping_device(getattr(eager_transforms, name))}
-        )
     if torch.distributed.is_available():  # what DDP hands to a communication hook
         bucket = torch.distributed.GradBucket
         patches.replace(

@@ -161,11 +161,6 @@ def construct(func: Any, args: Any, kwargs: Kwargs, draws: bool = False) -> Any:
 
 def from_data(func: Any, args: Any, kwargs: Kwargs) -> Any:
     """`torch.as_tensor` and its kind, whose result may share memory with an argument."""
-    if func is torch.as_tensor and len(args) > 1:
-        args, kwargs = (
-            args[:1],
-            {**dict(zip(("dtype", "device"), args[1:], strict=False)), **kwargs},
-        )
     device = kwargs.get("device")
     if device is None:
         device = _default_device()

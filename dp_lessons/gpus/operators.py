@@ -50,7 +50,7 @@ class Operator:
 
         def fetch(value: Any) -> Any:
             """Where CUDA takes an input from another device, its gradient must go back there."""
-            foreign = isinstance(value, Tensor) and gpu_of(value) != home
+            foreign = isinstance(value, Tensor) and value.requires_grad and gpu_of(value) != home
             return moves.lend(value, home) if foreign and (copies or value.dim() == 0) else value
 
         if torch.is_grad_enabled():
@@ -110,6 +110,18 @@ class TensorSplit(Operator):
         return super().run(func, args, kwargs, operands)
 
 
+class Attention(Operator):
+    def run_mixed(self, func: Any, args: Any, kwargs: Kwargs, operands: list[Tensor]) -> Any:
+        given = dict(zip(("query", "key", "value"), args, strict=False)) | kwargs
+        query, key, value = (device_name(gpu_of(given[n])) for n in ("query", "key", "value"))
+        if not query == key == value:
+            raise RuntimeError(
+                "Expected query, key, and value to have the same device type, but got "
+                f"query.device: {query} key.device: {key} and value.device: {value} instead."
+            )
+        return super().run_mixed(func, args, kwargs, operands)
+
+
 class FetchesOperands(Operator):
     """An operator that copies its other arguments to the device of its first."""
 
@@ -122,6 +134,7 @@ _SPECIAL: dict[str, type[Operator]] = {
     **dict.fromkeys(("lstm", "gru", "rnn_tanh", "rnn_relu"), Recurrent),
     **dict.fromkeys(("ctc_loss", "new_tensor"), FetchesOperands),
     "_pack_padded_sequence": PackSequence,
+    "scaled_dot_product_attention": Attention,
     "tensor_split": TensorSplit,
 }
 

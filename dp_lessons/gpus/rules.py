@@ -30,6 +30,8 @@ def result_device(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int
     """
     name = op._schema.name.removeprefix("aten::")
     rule = _SPECIAL.get(name) or _SPECIAL.get(name.removesuffix("_"))
+    if rule is None and op.is_view:
+        rule = _anywhere
     if rule is None:
         if metadata.is_composite(op):
             return None

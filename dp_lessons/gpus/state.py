@@ -17,13 +17,14 @@ class Machine:
     def __init__(self, count: int) -> None:
         self.count = count
         self.generators: tuple[torch.Generator, ...] = ()
-        self.pid = os.getpid()
+        self.used_by: int | None = None  # the first process to put something on a GPU
 
 
 class _ThreadState(threading.local):
     device = 0  # torch.cuda.current_device()
     holds = 0  # how many open contexts keep this thread in the simulation
     mode: Any = None  # the function mode, while this thread has it
+    sharing = False  # storages are being handed to another process as what they are
     working_on = CPU  # the device of the operator that is running
 
     def __init__(self) -> None:
@@ -48,14 +49,26 @@ def checked(index: int) -> int:
     return index
 
 
+def _refuse_forked_worker(machine: Machine) -> None:
+    if machine.used_by is None:
+        machine.used_by = os.getpid()
+    elif torch.utils.data.get_worker_info() and machine.used_by != os.getpid():
+        raise RuntimeError(
+            "Cannot re-initialize CUDA in forked subprocess. To use CUDA with multiprocessing, "
+            "you must use the 'spawn' start method"
+        )
+
+
 def gpu_named(device: Any) -> int:
     """The GPU that a `device` argument means, or CPU if it means anything else."""
     if not isinstance(device, torch.device):
         if not isinstance(device, str) and hasattr(device, "__index__"):
             if device < 0:
                 raise RuntimeError("Device index must not be negative")
-            return checked(int(device))
-        device = torch.device(device)
+            device = DEVICES[checked(int(device))]
+        else:
+            device = torch.device(device)
     if device.type != "cuda":
         return CPU
+    _refuse_forked_worker(machines[-1])
     return checked(thread.device if device.index is None else device.index)

@@ -1,6 +1,8 @@
 """Streams and events. Simulated work is finished when its call returns, so nothing ever waits."""
 
+import functools
 import itertools
+import threading
 from typing import Any
 
 import torch
@@ -13,6 +15,16 @@ _HostStream: Any = torch.Stream
 _HostEvent: Any = torch.Event
 _CUDA = int(torch._C._autograd.DeviceType.CUDA.value)
 _stream_ids = itertools.count(1)
+
+
+class _Entered(threading.local):
+    """For each open `with stream:` block, the device and stream to go back to."""
+
+    def __init__(self) -> None:
+        self.outer: list[tuple[int, int]] = []
+
+
+_entered = _Entered()
 
 
 class Stream(_HostStream):
@@ -31,16 +43,15 @@ class Stream(_HostStream):
         stream.device, stream.device_index, stream.priority = DEVICES[index], index, priority
         stream.stream_id = identity["stream_id"] if identity else next(_stream_ids)
         stream.cuda_stream = stream.stream_id
-        stream._outer = []
         return stream
 
     def __enter__(self) -> "Stream":
-        self._outer.append((thread.device, thread.streams.get(self.device_index, 0)))
+        _entered.outer.append((thread.device, thread.streams.get(self.device_index, 0)))
         set_stream(self.stream_id, self.device_index)
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        thread.device, thread.streams[self.device_index] = self._outer.pop()
+        thread.device, thread.streams[self.device_index] = _entered.outer.pop()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Stream) and hash(self) == hash(other)
@@ -108,6 +119,11 @@ def _current(index: int) -> tuple[int, int, int]:
     return thread.streams.get(checked(index), 0), index, _CUDA
 
 
+@functools.lru_cache(maxsize=64)
+def _stream(stream_id: int, index: int, device_type: int) -> Stream:
+    return Stream(index, stream_id=stream_id)
+
+
 def install(patches: Patches) -> None:
     for module in (torch, torch.cuda):
         patches.replace(module, Stream=Stream, Event=Event)
@@ -120,7 +136,7 @@ def install(patches: Patches) -> None:
     )
     patches.replace(
         torch._C,
-        _accelerator_getStream=lambda index: Stream(index, stream_id=_current(index)[0]),
+        _accelerator_getStream=lambda index: _stream(*_current(index)),
         _accelerator_setStream=lambda stream: set_stream(stream.stream_id, stream.device_index),
     )
     # Scatter's cache of copy streams, which it would size once, for the first machine it met.

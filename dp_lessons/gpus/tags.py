@@ -21,12 +21,13 @@ MIXED = -2
 _PLAIN = frozenset({Tensor, torch.nn.Parameter})
 
 _ATOMS = frozenset({int, float, bool, str, slice, type(None), torch.dtype, torch.Size})
+_transforms_active = torch._C._are_functorch_transforms_active
 _storage = torch._C.TensorBase.untyped_storage
 
 
 def holder(tensor: Tensor) -> Any:
     """The object that carries a tensor's tag."""
-    if type(tensor) in _PLAIN:
+    if type(tensor) in _PLAIN and not _transforms_active():
         try:
             return _storage(tensor)
         except RuntimeError:

@@ -9,7 +9,7 @@ from dp_lessons.gpus import hooks, moves
 from dp_lessons.gpus.errors import not_simulated
 from dp_lessons.gpus.moves import PINNED, Kwargs
 from dp_lessons.gpus.state import CPU, DEVICES, device_name, thread
-from dp_lessons.gpus.tags import TAG, gpu_of, holder, place, settle
+from dp_lessons.gpus.tags import TAG, gpu_of, holder, settle
 
 
 def device(func: Any, args: Any, kwargs: Kwargs) -> torch.device:
@@ -121,23 +121,8 @@ def set_data(func: Any, args: Any, kwargs: Kwargs) -> None:
             hooks.follow(tensor)
 
 
-def set_(func: Any, args: Any, kwargs: Kwargs) -> Tensor:
-    home = gpu_of(args[0])
-    source = args[1] if len(args) > 1 else kwargs.get("source")
-    if source is not None:
-        storage = getattr(source, "_untyped_storage", source)
-        found = gpu_of(source) if isinstance(source, Tensor) else getattr(storage, TAG, CPU)
-        if found != home:
-            raise RuntimeError(
-                f'Attempted to set the storage of a tensor on device "{device_name(home)}" to a '
-                f'storage on different device "{device_name(found)}".  This is no longer allowed; '
-                "the devices must match."
-            )
-    return place(func(*args, **kwargs), home)
-
-
 def export_pointer(func: Any, args: Any, kwargs: Kwargs) -> Any:
-    """`__dlpack__` and `__cuda_array_interface__`, which hand memory to other GPU libraries."""
+    """`__dlpack__`, which hands memory to other GPU libraries."""
     if gpu_of(args[0]) != CPU:
         raise not_simulated("Sharing GPU memory with another library", "Call .cpu() first.")
     return func(*args, **kwargs)
@@ -174,7 +159,6 @@ HANDLERS = {
     _Base.pin_memory: pin_memory,
     _Base.is_pinned: is_pinned,
     _Base.record_stream: record_stream,
-    _Base.set_: set_,
     _Base.to: moves.to,
     _Base.cuda: moves.cuda,
     _Base.cpu: moves.cpu,

@@ -1,5 +1,6 @@
 """Which threads are in the simulation. torch keeps its modes per thread."""
 
+import ctypes
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,7 @@ from torch.utils._device import DeviceContext
 
 from dp_lessons.gpus.function_mode import FunctionMode
 from dp_lessons.gpus.patches import Patches
-from dp_lessons.gpus.state import thread
+from dp_lessons.gpus.state import machines, thread
 
 _mode = FunctionMode()
 _C: Any = torch._C
@@ -26,8 +27,27 @@ def set_mode(on: bool) -> None:
     thread.mode = _mode if on else None
 
 
+def _thread_limiters() -> list[Callable[[int], Any]]:
+    """OpenMP's and MKL's limits for the calling thread alone; torch's own reaches further."""
+    library = ctypes.PyDLL(_C.__file__)
+    names = ("omp_set_num_threads", "MKL_Set_Num_Threads_Local")
+    return [getattr(library, name) for name in names if hasattr(library, name)]
+
+
+_limiters = _thread_limiters()
+
+
+def _share_cores() -> None:
+    """Replicas run side by side. With a full team of threads each, they only get in the way."""
+    if (cores := torch.get_num_threads()) > 1 and machines:
+        for limit in _limiters:
+            limit(max(1, cores // machines[-1].count))
+
+
 def _in_simulation(worker: threading.Thread) -> Callable[[], None]:
     run, own = worker.run, vars(worker).get("run")
+    target = getattr(worker, "_target", None)
+    is_replica = getattr(target, "__module__", None) == "torch.nn.parallel.parallel_apply"
 
     def run_with_mode() -> None:
         if own is None:
@@ -37,6 +57,8 @@ def _in_simulation(worker: threading.Thread) -> Callable[[], None]:
         thread.holds, thread.mode = 1, _mode
         _C._push_on_torch_function_stack(_mode)
         try:
+            if is_replica:
+                _share_cores()
             run()
         finally:
             _C._pop_torch_function_stack()  # or C++ would free it after Python has left the thread

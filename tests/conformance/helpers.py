@@ -18,3 +18,16 @@ def raises(kind, *fragments):
 
 def ones(device, *shape, **kwargs):
     return torch.ones(shape, device=device, **kwargs)
+
+
+class Calls(torch.nn.Module):
+    """A module with the given attributes, whose forward is `body(self, ...)`."""
+
+    def __init__(self, body, **attributes):
+        super().__init__()
+        self.body = body
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    def forward(self, *args, **kwargs):
+        return self.body(self, *args, **kwargs)

@@ -192,3 +192,13 @@ def test_a_function_may_pick_its_own_port_and_join_twice():
 def test_bad_arguments(args, kwargs, message):
     with pytest.raises((TypeError, ValueError), match=message):
         launch(*args, **kwargs)
+
+
+def test_freeing_ddp_after_its_group_does_not_deadlock():
+    def once():
+        dist.init_process_group("nccl")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8).to(rank()))
+        model(torch.ones(8, 8, device=rank())).sum().backward()
+        dist.destroy_process_group()
+
+    assert launch(lambda: len([once() for _ in range(20)]), 2) == [20, 20]
