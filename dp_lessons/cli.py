@@ -1,6 +1,7 @@
 """The `dp-lessons` command."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -32,7 +33,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             command.set_defaults(handler=module.run)
     args = parser.parse_args(argv or ["--help"])
     try:
-        return int(args.handler(args))
+        code = int(args.handler(args))
+        sys.stdout.flush()
+        return code
     except (WorkspaceError, PermissionError) as error:
         print(f"dp-lessons: {error}", file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as after `| head`; without this, Python complains again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

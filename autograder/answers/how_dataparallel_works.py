@@ -13,6 +13,14 @@ ANSWERS = {
         wrong("a replica on every GPU", "more replicas than shards", {"[: len(shards)]": ""}),
         wrong("GPU 0", "gathers on GPU 0", {"device_ids[0]": "0"}),
         wrong("detached", None, {"(module, busy)": "(module, busy, detach=True)"}),
+        wrong(
+            "a loop",
+            "a loop",
+            {
+                "parallel_apply(replicas, shards, devices=busy)": "[r(s) for r, s in "
+                "zip(replicas, shards)]"
+            },
+        ),
         wrong("one GPU", None, "my_data_parallel = lambda module, x, ids: module(x)"),
         wrong(
             "the class",

@@ -69,6 +69,7 @@ ANSWERS = {
             "backbone never trains",
             {"wrapped.parameters()": "wrapped.module.head.parameters()"},
         ),
+        wrong("a step late", "thaws late", {"step >= ": "step > "}),
         wrong("unwrapped", "avoids DataParallel", {"wrapped(x)": "wrapped.module(x)"}),
         right(
             "add_param_group",

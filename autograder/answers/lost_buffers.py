@@ -67,6 +67,8 @@ ANSWERS = {
             "averages the shards' spreads",
             {"(var + 1e-5).sqrt(), self.m": "share @ (variances + 1e-5).sqrt(), self.m"},
         ),
+        wrong("a plain count", "summary cannot be gathered", {"x.new_tensor([len(x)])": "len(x)"}),
+        wrong("no epsilon", None, {"(var + 1e-5).sqrt(), self.m": "var.sqrt(), self.m"}),
         wrong("unweighted", "unweighted mean of shards", {"[len(x)]": "[1]"}),
         wrong("undetached", "update is not detached", {"    @torch.no_grad()\n": ""}),
         wrong("updates in eval", "updates in eval mode", {"if not self.training:": "if False:"}),

@@ -42,7 +42,8 @@ ANSWERS = {
             "avoids DataParallel",
             "parallel_linear = lambda x, w, b: F.linear(nn.DataParallel(nn.Identity())(x), w, b)",
         ),
-        wrong("as a keyword", None, {"(x, [weight": "(x, params=[weight"}),
+        wrong("squeezed", None, {"[0]": ".squeeze()"}),
+        wrong("as a keyword", "keyword on a short batch", {"(x, [weight": "(x, params=[weight"}),
         right("hidden and moved", boxed(".to(x.device)")),
         right("repeat(n)", {STACKS: "[weight.repeat(n, 1), bias.repeat(n)]", "[0]": ""}),
         right(

@@ -49,6 +49,11 @@ ANSWERS = {
                 return functional_call(nn.DataParallel(model), fast, x)
             """,
         ),
+        wrong(
+            "a keyword",
+            "keyword on a short batch",
+            {"(self, x: Tensor)": "(self, x, lend)", "fast))(x)": "fast))(x, lend=True)"},
+        ),
         wrong("one GPU", "avoids DataParallel", "run_fast = functional_call"),
         right(
             "functional_call on a parent",

@@ -61,6 +61,19 @@ ANSWERS = {
     ],
     "unmoved-attributes/find-strays": [
         wrong("top level only", "misses strays", {"model.named_modules()": '[("", model)]'}),
+        wrong(
+            "no Parameters", "misses strays", {"isinstance(item, Tensor)": "type(item) is Tensor"}
+        ),
+        wrong(
+            "once a tensor",
+            None,
+            {
+                "if any(isinstance(item, Tensor) and id(item) not in registered for item in "
+                "items):": "for _ in [i for i in items if torch.is_tensor(i) and id(i) not in "
+                "registered]:"
+            },
+        ),
+        right("an iterator", {"return strays": "yield from strays"}),
         wrong("no containers", "misses strays", {"isinstance(value, list | tuple)": "False"}),
         wrong(
             "by device", "misses strays", {"not in registered": "not in registered and item.is_cpu"}

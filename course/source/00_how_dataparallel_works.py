@@ -127,7 +127,8 @@ for i, replica in enumerate(replicate(original, [0, 1])):
         print(f"replica {i}  {name:13} on {theirs.device!s:7} {'shared' if same else 'copied'}")
 
 # %% [markdown]
-# Look at where `plain_tensor` is. That is lesson 01.
+# GPU 0 needs no copies, so replica 0 shares your memory. Its buffers are even the very same tensor
+# objects as yours. And look at where `plain_tensor` is. That is lesson 01.
 #
 # ## All four steps
 #

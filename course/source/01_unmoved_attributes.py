@@ -74,7 +74,7 @@ dp_lessons.trace(nn.DataParallel(block, device_ids=[0, 1]), x)
 
 # %% [markdown] task="unmoved-attributes/register"
 # Repair the block. `block.scaling` must keep its values, follow the module through `.cuda()` and
-# `.double()`, and not be a parameter, so that nothing can ever train it.
+# `.double()`, and neither be a parameter nor require gradients, so that nothing can ever train it.
 
 # %% answer="unmoved-attributes/register" listing=true
 from dp_lessons.lessons.unmoved_attributes import ForumBlock as Block
@@ -146,9 +146,9 @@ class MeanSoFar(nn.Module):
 # An exception shows you one stray at a time. In a big model you want the list.
 
 # %% [markdown] task="unmoved-attributes/find-strays"
-# Return the name of every attribute, in the model or any submodule, that holds an unregistered
-# tensor: directly, or as an item of a list, a tuple or a dict. Give each attribute once, by its
-# dotted path, in any order.
+# Return a list with the name of every attribute, in the model or any submodule, that holds an
+# unregistered tensor: directly, or as an item of a list, a tuple or a dict. Give each attribute
+# once, by its dotted path, in any order.
 #
 # | Model | Result |
 # |:--|:--|

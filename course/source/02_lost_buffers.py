@@ -60,7 +60,8 @@ compare(ForumRenorm, "running_mean[0]", lambda layer: layer.running_mean[0])
 # ## Look inside
 #
 # Each call builds replicas, runs them and throws them away. So a write inside `forward` lasts only
-# if it lands in something that your own module holds too.
+# if it lands in something that your own module holds too. Recall that replica 0's buffers are the
+# very same tensor objects as yours.
 
 # %% role="setup" listing=true
 from dp_lessons.lessons.lost_buffers import Writer
@@ -176,10 +177,12 @@ norm.running_mean
 # layer.update(summary)
 # ```
 #
-# Make the running statistics equal those that one GPU would have, even when the shards differ in
-# size and in mean. Put what you like in the summary, so long as it does not grow with the number of
-# rows. Leave `y` as it is. `update` must change nothing in eval mode and leave no gradient history
-# in the buffers.
+# Make the running statistics equal those that one GPU would have (the `1e-5` included), even when
+# the shards differ in size and in mean. Leave `y` as it is. `update` must change nothing in eval
+# mode and leave no gradient history in the buffers.
+#
+# The summary can be any tuple of **tensors on the replica's GPU**, which gather joins along
+# dimension 0. It must not grow with the number of rows.
 
 
 # %% answer="lost-buffers/whole-batch"

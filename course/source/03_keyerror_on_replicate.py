@@ -113,7 +113,7 @@ with dp_lessons.expect_error(TypeError):
     net.parameters(recurse=False)  # as weight initialisers and sharding libraries call it
 
 # %% [markdown] task="keyerror-on-replicate/contract"
-# Repair the network, leaving the backbone frozen.
+# Repair the network. Keep the constructor as it is, with the backbone frozen by default.
 #
 # - `parameters()` and `named_parameters()` behave as they do for any module, `recurse` included.
 # - A new method, `trainable_parameters()`, gives those that require gradients at the time of the

@@ -148,9 +148,9 @@ def predict(wrapped, x, table):
 
 # %% [markdown] task="split-args/gradients"
 # Finish `Whole`. Its `to(device)` returns the value with every tensor moved, through any nesting of
-# lists, tuples and dicts, which keep their type. Anything else is returned as it is. Gradients must
-# reach the original tensors. All replicas share the one wrapper, so `self.value` must stay as it
-# was given.
+# plain lists, tuples and dicts, which keep their type. Anything else is returned as it is.
+# Gradients must reach the original tensors. All replicas share the one wrapper, so `self.value`
+# must stay as it was given.
 
 
 # %% answer="split-args/gradients"

@@ -12,6 +12,7 @@
 import dp_lessons
 
 # %% role="setup"
+import copy
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -44,10 +45,15 @@ with dp_lessons.expect_error(AttributeError):
 # `'Tensor' object`? We made a Parameter.
 #
 # ## Look inside
+#
+# Three facts to reason from. A gradient computed on GPU 1 has to travel back to your parameter, so
+# with gradients on, **all** the replicas' weights come out of one differentiable operation. With
+# gradients off there is no such need, and GPU 0 is simply handed your own tensors. And a module
+# registers, and a copy of a Parameter keeps, only what torch knows about.
 
 # %% [markdown] task="tensor-vs-parameter/inspect"
 # A `ForumLinear` is replicated on 2 GPUs, with gradients on unless the line says otherwise. `True`
-# or `False`? It helps to ask how a gradient computed on GPU 1 gets back to your parameter.
+# or `False`?
 
 # %% answer="tensor-vs-parameter/inspect"
 facts = {
@@ -68,7 +74,9 @@ for grad in (True, False):
         print(
             f"grad {'on ' if grad else 'off'}  replica {i}: {type(w).__name__:9}",
             f".fast: {hasattr(w, 'fast')!s:5}  grad_fn: {w.grad_fn and w.grad_fn.name()}",
+            f" parameters(): {len(list(replica.parameters()))}",
         )
+print("deepcopy keeps .fast:", hasattr(copy.deepcopy(layer).weight, "fast"))
 
 # %%
 dp_lessons.trace(wrapped, x)
@@ -77,7 +85,8 @@ dp_lessons.trace(wrapped, x)
 # The thread asked whether replicas could be given real Parameters. They must not be: a Parameter is
 # a leaf of the graph, so gradients would stop there and be thrown away with the replica. A
 # replica's weight is the *output* of a differentiable copy. It has your values and none of your
-# attributes.
+# attributes. Replica 0 under `no_grad` is the one exception, which makes this bug look different in
+# evaluation. Even `copy.deepcopy` drops `.fast`, so the trick was fragile all along.
 #
 # ## The fix
 #
@@ -105,9 +114,9 @@ with dp_lessons.expect_error(RuntimeError):
 # parameters' names to a tensor. Return the output that those weights give, computed in the replicas
 # of a DataParallel over all GPUs.
 #
-# Gradients must reach the tensors in `fast`, it must also work under `no_grad`, and the model must
-# be left with the parameters and `state_dict()` it had. There are at least three good answers;
-# rewrite as much as you like.
+# Gradients must reach the tensors in `fast`, it must work for any number of rows and under
+# `no_grad`, and the model must be left with the parameters and `state_dict()` it had. There are at
+# least three good answers; rewrite as much as you like.
 
 
 # %% answer="tensor-vs-parameter/carry"
@@ -208,9 +217,9 @@ dp_lessons.diagnose(layer, (x,))
 # %% [markdown]
 # ## Remember
 #
-# A replica's weights are **plain tensors**, fresh from a differentiable copy: no attributes of
-# yours, and nothing in `parameters()`. To run with other weights, send them by a road that keeps
-# gradients (buffers, arguments or `functional_call`), and check the **gradients**, not only the
-# loss.
+# In training, a replica's weights are **plain tensors**, fresh from a differentiable copy: no
+# attributes of yours, and nothing in `parameters()`. To run with other weights, send them by a road
+# that keeps gradients (buffers, arguments or `functional_call`), and check the **gradients**, not
+# only the loss.
 #
 # Next: [06 · Gather](06_gather.ipynb)

@@ -124,21 +124,26 @@ class Trial:
 
     @contextlib.contextmanager
     def parallel(
-        self, counts: Callable[[Run], bool] = lambda run: True, passes: int = 1
+        self, counts: Callable[[Run], bool] = lambda run: True, passes: int = 1, rows: int = 2
     ) -> Iterator[None]:
         """Several replicas must do the work of this block, `passes` times over.
 
         `counts` picks the runs that are the work itself, so that an idle DataParallel beside
-        a single-device computation earns nothing.
+        a single-device computation earns nothing. With `rows=1` there is nothing to share.
         """
         start = len(self.watch.runs)
         yield
         runs = [run for run in self.watch.runs[start:] if counts(run)]
         threads = [{run.thread for run in runs if run.gpu == gpu} for gpu in range(self.gpus)]
         busy = sum(len(on_gpu) >= passes for on_gpu in threads)
-        if self.gpus > 1 and busy < 2:
-            what = "the work" if passes == 1 else "each pass"
-            self.fail(f"{what} did not run in several replicas", NOT_PARALLEL)
+        if min(self.gpus, rows) > 1 and busy < 2:
+            done = sorted(map(len, threads))[-2]
+            what = (
+                f"only {done} of the {passes} forward passes ran"
+                if done
+                else "the work did not run"
+            )
+            self.fail(f"{what} in several replicas", NOT_PARALLEL)
 
     def call(self, model: nn.Module, *args: Any) -> Any:
         """Move a model and its tensor arguments to GPU 0 and call it under DataParallel."""

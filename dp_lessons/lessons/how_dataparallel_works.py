@@ -65,6 +65,7 @@ def _test_by_hand(run: Any, t: Trial) -> None:
         module = copy.deepcopy(twin).cuda(device_ids[0])
         x = t.batch(rows, t.width)
         t.now(x=x, device_ids=device_ids)
+        start = len(t.watch.runs)
         out = run(module, x.cuda(device_ids[0]), list(device_ids))
         advice = "Use the four steps themselves, not the wrapper that calls them."
         borrowed = t.watch.calls or inspect.getfile(nn.DataParallel) in module.files
@@ -75,6 +76,10 @@ def _test_by_hand(run: Any, t: Trial) -> None:
         t.close("the output", out, expected)
         sizes = {gpu: len(shard) for gpu, shard in zip(device_ids, x.chunk(t.gpus), strict=False)}
         t.equal("the number of rows on each GPU", module.shards, sizes)
+        advice = "A loop runs them one after another. `parallel_apply` gives each one a thread."
+        threads = {each.thread for each in t.watch.runs[start:]}
+        together = len(sizes) == 1 or len(threads) == len(sizes)
+        t.require(together, "the replicas did not run in parallel", Mistake("a loop", advice))
         advice = "DataParallel gathers on the first GPU of the list, which need not be GPU 0."
         home = f"cuda:{device_ids[0]}"
         t.equal("the output's device", str(out.device), home, Mistake("gathers on GPU 0", advice))

@@ -69,6 +69,7 @@ def _test_contract(make: Any, t: Trial) -> None:
         "the backbone was not frozen",
         Mistake("unfreezes", advice),
     )
+    t.require(make(t.width, False).backbone.weight.requires_grad, "frozen=False was ignored")
     names = {id(net.gain): "gain"} | {
         id(getattr(getattr(net, layer), part)): f"{layer}.{part}"
         for layer in ("backbone", "head")
@@ -110,7 +111,7 @@ def _descend(model: TwoPart, batches: list[Any], thaw: int, forget: int = -1) ->
 
 def _test_freeze(fine_tune: Any, t: Trial) -> None:
     model = TwoPart(t.width)
-    batches = [(t.batch(), t.batch(t.rows, 1)) for _ in range(4)]
+    batches = [(t.batch(), t.batch(t.rows, 1)) for _ in range(5)]
     frozen_steps = 1 + t.rows % 3
     never = Mistake(
         "backbone never trains",
@@ -120,14 +121,16 @@ def _test_freeze(fine_tune: Any, t: Trial) -> None:
         "backbone is never frozen",
         "`requires_grad` belongs to tensors. On a module, use the method `requires_grad_(...)`.",
     )
+    late = Mistake("thaws late", "Steps count from 0: the backbone trains in step `frozen_steps`.")
     forgets = Mistake("new optimizer", "A new optimizer forgets the head's momentum.")
     expected = _descend(model, batches, frozen_steps)
     known = {
         never: _descend(model, batches, len(batches)),
+        late: _descend(model, batches, frozen_steps + 1),
         always: _descend(model, batches, 0),
         forgets: _descend(model, batches, frozen_steps, forget=frozen_steps),
     }
-    t.now("after 4 steps", x=batches[0][0], frozen_steps=frozen_steps)
+    t.now("after 5 steps", x=batches[0][0], frozen_steps=frozen_steps)
     with t.parallel(layers(TwoPart), passes=len(batches)):
         on_gpu = [(x.cuda(), y.cuda()) for x, y in batches]
         fine_tune(nn.DataParallel(model.cuda()), on_gpu, frozen_steps)

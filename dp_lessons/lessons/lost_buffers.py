@@ -93,6 +93,10 @@ WITHIN_SHARDS = Mistake(
     "This is the spread within the shards. If each shard were constant but they differed from "
     "one another, what would you get, and what should you get?",
 )
+UNGATHERABLE = Mistake(
+    "summary cannot be gathered",
+    "Gather takes only tensors on the replica's GPU, not plain numbers or CPU tensors.",
+)
 GRAPH_ERRORS = {"second time|inplace operation|in-place|modified inplace": UNDETACHED}
 
 
@@ -202,7 +206,10 @@ def _test_whole_batch(make: Any, t: Trial) -> None:
 
     sizes = []
     for number, rows in enumerate([t.rows, t.rows + 1, 4 * t.gpus, 12 * t.gpus], 1):
-        x = t.batch(rows, t.width).requires_grad_()
+        x = t.batch(rows, t.width)
+        if number == 2:
+            x[:, 0] = 0  # a dead feature, whose spread is the 1e-5 alone
+        x.requires_grad_()
         t.now(f"after training step {number}", x=x)
         mean, std = _statistics(layer)
         out, size = step(x)
@@ -258,7 +265,8 @@ LESSON = Lesson(
                 choices=(True, False),
             ),
             hints=(
-                "For each line ask: does it change an object, or point a name at a new one?",
+                "For each line ask which object it changes: the replica, or something that it "
+                "holds?",
                 "The replica is thrown away. Only objects that your module also holds live on.",
             ),
         ),
@@ -296,7 +304,7 @@ LESSON = Lesson(
             points=4,
             minutes=12,
             test=_test_whole_batch,
-            errors=GRAPH_ERRORS,
+            errors={**GRAPH_ERRORS, "not iterable|CPU tensors": UNGATHERABLE},
             hints=(
                 "Means and standard deviations of shards do not add up. Which quantities do?",
                 "`update` needs to know how many rows each replica had. Only tensors on the "

@@ -44,11 +44,20 @@ DROPS_ROWS = Mistake(
     "Some argument gave fewer pieces than `x` did, and the shards without a partner were dropped. "
     "Is a number of GPUs written into your code?",
 )
+OWN_LAYER = Mistake(
+    "uses its own layer", "Other weights gave the same output. Use those passed in, not `self.fc`."
+)
 NOT_MOVED = Mistake(
     "not moved to the replica",
     "Scatter left the object alone, so its tensors are still on GPU 0. Each replica has to move "
     "them to its own GPU.",
 )
+KEYWORD_ERRORS = {
+    "missing .* required positional": Mistake(
+        "keyword on a short batch",
+        "A replica was started with keywords but no rows. Any keyword does that, even a flag.",
+    )
+}
 
 
 def _shape(rows: int, outputs: int) -> tuple[int, ...]:
@@ -57,31 +66,20 @@ def _shape(rows: int, outputs: int) -> tuple[int, ...]:
 
 
 def _test_whole(linear: Any, t: Trial) -> None:
-    outputs = t.width + 1
-    for rows in (t.rows, t.gpus + 1):
-        twins = {"x": t.batch(rows, t.width), "weight": torch.randn(outputs, t.width)}
-        twins["bias"] = torch.randn(outputs)
+    for rows, width, outputs in [(t.rows, t.width, t.width + 1), (t.gpus + 1, 1, 1)]:
+        x, weight, bias = t.batch(rows, width), torch.randn(outputs, width), torch.randn(outputs)
+        twins = {"x": x, "weight": weight, "bias": bias}
         given = {name: value.cuda().requires_grad_() for name, value in twins.items()}
         expected = F.linear(*(value.requires_grad_() for value in twins.values()))
-        t.now(x=twins["x"], weight=twins["weight"])
+        t.now(x=x, weight=weight)
         with t.parallel(columns(outputs)):
-            with torch.random.fork_rng(range(t.gpus)):
+            with torch.random.fork_rng(range(t.gpus)):  # so that a second call draws the same
                 out = linear(*given.values())
-            short = isinstance(out, Tensor) and len(out) < rows
-            if (
-                isinstance(out, Tensor)
-                and out.shape == expected.shape
-                and not is_close(out, expected)
-            ):
+            t.require(isinstance(out, Tensor), "the result was not a tensor")
+            if out.shape == expected.shape and not is_close(out, expected):
                 again = linear(given["x"], given["weight"] + 1, given["bias"])
-                advice = (
-                    "Other weights gave the same output. Use the ones passed in, not `self.fc`."
-                )
-                ignored = is_close(again, out)
-                t.require(
-                    not ignored, "the weights were ignored", Mistake("uses its own layer", advice)
-                )
-            t.close("the output", out, expected, wrong_shape=DROPS_ROWS if short else CUT)
+                t.require(not is_close(again, out), "the weights were ignored", OWN_LAYER)
+            t.close("the output", out, expected, wrong_shape=DROPS_ROWS if len(out) < rows else CUT)
         t.gradients(out, given, expected, twins)
 
 
@@ -90,12 +88,8 @@ def _test_short_batch(predict: Any, t: Trial) -> None:
     for rows in (t.rows, t.gpus + 1, 2, 1):
         x = t.batch(rows, t.width)
         t.now(x=x, table=table)
-        run = partial(predict, nn.DataParallel(Scorer()), x.cuda(), table.cuda())
-        if rows == 1:
-            out = run()
-        else:
-            with t.parallel(layers(Scorer)):
-                out = run()
+        with t.parallel(layers(Scorer), rows=rows):
+            out = predict(nn.DataParallel(Scorer()), x.cuda(), table.cuda())
         advice = "The scores are right but raw: the flag has to reach `forward` somehow."
         known = {Mistake("loses the flag", advice): x @ table.T}
         t.close("the output", out, (x @ table.T).softmax(1), known)
@@ -167,7 +161,7 @@ LESSON = Lesson(
             points=3,
             minutes=10,
             test=_test_whole,
-            errors={"same device": NOT_MOVED, "invalid shape": CUT},
+            errors={"same device": NOT_MOVED, "invalid shape": CUT, **KEYWORD_ERRORS},
             hints=(
                 "Scatter will cut dimension 0 whatever you do. Can you give it a dimension 0 that "
                 "is meant to be cut?",
@@ -182,13 +176,7 @@ LESSON = Lesson(
             points=2,
             minutes=6,
             test=_test_short_batch,
-            errors={
-                "missing .* required positional": Mistake(
-                    "keyword on a short batch",
-                    "A replica was started with keywords but no rows. Any keyword does that, even "
-                    "a flag.",
-                )
-            },
+            errors=KEYWORD_ERRORS,
             hints=(
                 "Positional arguments are zipped together and stop at the shortest. What happens "
                 "to keywords?",

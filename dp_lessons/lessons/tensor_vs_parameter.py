@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from dp_lessons.exercises import Exercise, Lesson, Mistake, Question, predictions
 from dp_lessons.exercises.trial import Trial, columns
+from dp_lessons.lessons.split_args import KEYWORD_ERRORS
 
 
 class ForumLinear(nn.Linear):
@@ -41,6 +42,7 @@ FIRST_ORDER = Mistake(
     "constant. How do you make a gradient differentiable?",
 )
 FAST_ERRORS = {
+    **KEYWORD_ERRORS,
     "no attribute 'fast'": Mistake(
         "attribute on a Parameter", "A replica's weights are new tensors, without your attributes."
     ),
@@ -88,8 +90,12 @@ def _require_unchanged(model: nn.Module, own: dict[str, Any], twins: Any, t: Tri
     advice = "The slow weights are needed again for the next task. Lend the model the fast ones."
     mistake = Mistake("changes the model", advice)
     now = dict(model.named_parameters())
-    same = model.state_dict().keys() == own.keys() and all(now.get(k) is own[k] for k in own)
+    same = now.keys() == own.keys() and all(now[name] is own[name] for name in own)
     t.require(same, "the model no longer had the same parameters", mistake)
+    saved = Mistake(
+        "fast weights are saved", "A buffer can stay out of checkpoints: see lesson 01."
+    )
+    t.equal("state_dict()'s keys", sorted(model.state_dict()), sorted(own), saved)
     for name, parameter in own.items():
         t.close(f"the model's own {name}", parameter, twins[name], otherwise=mistake)
 
@@ -97,13 +103,13 @@ def _require_unchanged(model: nn.Module, own: dict[str, Any], twins: Any, t: Tri
 def _test_carry(run_fast: Any, t: Trial) -> None:
     model, slow = _network(t)
     own = dict(model.named_parameters())
-    for grad in (True, False, True):
-        x = t.batch().double()
+    for grad, rows in [(True, t.rows), (False, t.rows), (True, 1)]:
+        x = t.batch(rows, t.width).double()
         t.now("with gradients" if grad else "under no_grad", x=x)
         twins = {name: torch.randn_like(w).requires_grad_() for name, w in slow.items()}
         leaves = {name: w.detach().cuda().requires_grad_() for name, w in twins.items()}
         fast = {name: w.clone() for name, w in leaves.items()}  # as in MAML, these are not leaves
-        with t.parallel(columns(1)), torch.set_grad_enabled(grad):
+        with t.parallel(columns(1), rows=rows), torch.set_grad_enabled(grad):
             out = run_fast(model, fast, x.cuda())
         expected = _by_formula(twins, x)
         t.close("the output", out, expected, {SLOW: _by_formula(slow, x)})

@@ -1,6 +1,7 @@
 """Lesson 01: torch moves and replicates only the tensors that it has been told about."""
 
 import random
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -62,6 +63,16 @@ DOES_NOT_FOLLOW = Mistake(
     "Moving it inside `forward` runs, but it copies on every call and `.double()` misses it. "
     "Let the module own it.",
 )
+REPORTS_REGISTERED = Mistake(
+    "reports registered tensors",
+    "A module keeps its registered tensors in dicts of its own, which `vars` also shows. "
+    "Skip any tensor that is among `parameters()` or `buffers()`.",
+)
+MISSES_STRAYS = Mistake(
+    "misses strays",
+    "A stray can be in any submodule, under any name, on any device, or in a list, tuple or dict. "
+    "There, even a Parameter is one.",
+)
 WRONG_DTYPE = Mistake("ignores the dtype", "A new tensor is float32 unless you say otherwise.")
 DEVICE_ERRORS = {
     "already exists": Mistake(
@@ -87,7 +98,13 @@ def _test_find_strays(find: Any, t: Trial) -> None:
     strays = {"0.scaling", "1.0.scaling"}
     number = random.randrange(100)
     one = torch.ones(1)
-    for name, value in [("mask", one), ("list", [one]), ("pair", (1, one)), ("dict", {"k": one})]:
+    hiding = {
+        "mask": one,
+        "list": [one, one + 1],
+        "pair": (1, nn.Parameter(one)),
+        "dict": {"k": one},
+    }
+    for name, value in hiding.items():
         path, owner = random.choice(list(model.named_modules()))
         setattr(owner, f"{name}{number}", value)
         setattr(owner, f"sizes{number}", [1, 2])
@@ -96,23 +113,18 @@ def _test_find_strays(find: Any, t: Trial) -> None:
     strays.add(f"_cache{number}")
 
     def report(subject: nn.Module, prefix: str) -> list[str]:
-        names = find(subject)
-        is_list = isinstance(names, list | tuple | set) and all(isinstance(n, str) for n in names)
-        t.require(is_list, "the result was not a list of names")
+        result = find(subject)
+        names = list(result) if isinstance(result, Iterable) else [None]
+        t.require(all(isinstance(n, str) for n in names), "the result was not a list of names")
         wanted = {prefix + name for name in strays}
-        advice = (
-            "A module keeps its registered tensors in dicts of its own, which `vars` also shows. "
-            "Skip any tensor that is among `parameters()` or `buffers()`."
-        )
         if extra := sorted(set(names) - wanted):
             inner_dicts = any(name.endswith(("parameters", "buffers")) for name in extra)
-            mistake = Mistake("reports registered tensors", advice) if inner_dicts else None
-            t.differs("the list of names", sorted(names), sorted(wanted), mistake)
-        advice = "Look in every submodule and inside lists, tuples and dicts, whatever the device."
-        t.equal(
-            "the list of names", sorted(names), sorted(wanted), Mistake("misses strays", advice)
-        )
-        return sorted(names)
+            t.differs(
+                "the list of extra names", extra, [], REPORTS_REGISTERED if inner_dicts else None
+            )
+        t.equal("the list of missed strays", sorted(wanted - set(names)), [], MISSES_STRAYS)
+        t.require(len(names) == len(wanted), "an attribute was named twice")
+        return names
 
     t.now("for a model on the CPU")
     report(model, "")
@@ -141,6 +153,7 @@ def _test_register(make: Any, t: Trial) -> None:
         t.close("the output", t.call(block, x), expected, {Mistake("all zeros", advice): change})
     names = [name for name, _ in block.named_parameters()]
     t.equal("the list of parameters", names, ["linear.weight", "linear.bias"], TRAINABLE)
+    t.require(not block.scaling.requires_grad, "scaling required grad")
     t.now("after .cuda().double()")
     block.double()
     place = (block.scaling.device.type, block.scaling.dtype)
