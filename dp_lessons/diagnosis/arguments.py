@@ -7,10 +7,9 @@ from typing import Any
 import torch
 
 from dp_lessons.diagnosis.findings import Finding, finding
-from dp_lessons.diagnosis.repairs import Plan, Share, sample_count
+from dp_lessons.diagnosis.repairs import Plan, Share, field_lengths, sample_count
 from dp_lessons.diagnosis.runs import ParallelRun, Subject
 from dp_lessons.diagnosis.wording import shapes, shown
-from dp_lessons.tracing.reach import field_slots
 from dp_lessons.tracing.records import Site
 from dp_lessons.tracing.values import (
     argument_leaves,
@@ -59,7 +58,7 @@ def _batch_sizes(subject: Subject) -> list[tuple[int, int]]:
         axes = range(min(2, tensor.dim() - tensor.is_floating_point()))
         guesses += [(tensor.size(axis), axis) for axis in axes]
     guesses += [(tensor.size(subject.dim), subject.dim) for tensor in tensors]
-    guesses += [(sample_count(slot.value) or 0, 0) for part in parts for slot in field_slots(part)]
+    guesses += [(size, subject.dim) for part in parts for size in field_lengths(part)]
     return [guess for guess in dict.fromkeys(guesses) if guess[0] > 1][:6]
 
 
@@ -108,7 +107,7 @@ def _choices(value: Any, batch: int, axis: int, dim: int) -> list[Share | None]:
         )
     if type(value) is int and value == batch:
         return [None, "samples"]
-    if any(sample_count(slot.value) == batch for slot in field_slots(value)):
+    if batch in field_lengths(value):
         return ["samples", None]
     return []
 

@@ -129,7 +129,7 @@ def _candidates(
     for axis, size in enumerate(expected.shape):
         others = expected.shape[:axis], expected.shape[axis + 1 :]
         fit = all(len(s) == expected.dim() and (s[:axis], s[axis + 1 :]) == others for s in shapes)
-        if fit and sum(shape[axis] for shape in shapes) == size:
+        if fit and sum(part.size(axis) for part in parts) == size:
             yield Match("axis", torch.cat(parts, axis), axis)
     if all(shape == expected.shape for shape in shapes):
         if all(close(part, parts[0]) for part in parts):

@@ -2,16 +2,17 @@
 
 import re
 from collections.abc import Iterator
+from typing import Any
 
-import torch
+from torch.nn.utils.rnn import PackedSequence
 
 from dp_lessons.diagnosis.arguments import parts_of, suspects, was_split
 from dp_lessons.diagnosis.findings import Finding, finding
 from dp_lessons.diagnosis.lab import Lab
 from dp_lessons.diagnosis.results import symptom
-from dp_lessons.diagnosis.runs import ParallelRun
+from dp_lessons.diagnosis.runs import ParallelRun, Subject
 from dp_lessons.diagnosis.wording import shown
-from dp_lessons.tracing.reach import Place
+from dp_lessons.tracing.reach import Place, links
 from dp_lessons.tracing.records import Site
 from dp_lessons.tracing.sites import error_site
 
@@ -19,14 +20,8 @@ from dp_lessons.tracing.sites import error_site
 def explain(lab: Lab, run: ParallelRun) -> Iterator[Finding]:
     subject, call = lab.subject, run.call
     effect = symptom(lab.reference(run.repairer.repairs), run)
-    if call.stage == "scatter":
-        for path, value in parts_of(subject).items():
-            if isinstance(value, torch.nn.utils.rnn.PackedSequence):
-                cause = f"`{path}` is packed, so its rows are not samples. Pack it inside forward."
-                yield finding("unsplit-argument", path, f"{cause} {effect}")
-                return
     if not call.errors:
-        yield finding("unexplained", "", effect, run.error and error_site(run.error))
+        yield _outside_forward(subject, run, effect)
         return
     index, error = min(call.errors.items())
     site = error_site(error)
@@ -48,10 +43,40 @@ def explain(lab: Lab, run: ParallelRun) -> Iterator[Finding]:
         yield finding("shard-dependent", "", f"{cause} {effect}", site)
 
 
+def _outside_forward(subject: Subject, run: ParallelRun, effect: str) -> Finding:
+    """Scatter and gather build a new container from the items of each one that they open."""
+    if run.call.stage == "scatter":
+        for path, value in parts_of(subject).items():
+            if isinstance(value, PackedSequence):
+                cause = f"`{path}` is packed, so its rows are not samples. Pack it inside forward."
+                return finding("unsplit-argument", path, f"{cause} {effect}")
+            if isinstance(value, dict | list | tuple) and not _can_be_rebuilt(value):
+                cause = f"Scatter cannot build a new {type(value).__name__} for `{path}`."
+                return finding("unsplit-argument", path, f"{cause} {effect}")
+    if run.call.stage == "gather":
+        return finding("ungatherable-output", "output", effect)
+    return finding("unexplained", "", effect, error_site(run.error) if run.error else None)
+
+
+def _can_be_rebuilt(container: Any) -> bool:
+    if hasattr(container, "_fields"):
+        return True
+    try:
+        type(container)(container.items() if isinstance(container, dict) else container)
+    except Exception:
+        return False
+    return True
+
+
 def _replica_only(run: ParallelRun, error: Exception, effect: str, site: Site | None) -> Finding:
     """An error that the original does not raise for the same shard."""
     view = re.search(r"of (Broadcast|Scatter)\w* is a view", str(error))
     if view is None:
+        ways = [link.attribute for link in links(run.call.before.places)]
+        written = [path for path, change in run.changes.items() if not change.in_place]
+        if ways and written:
+            cause = f"`{ways[0].path}` wrote `{written[0]}` on the original, not on the replica."
+            return finding("bound-to-original", ways[0].path, f"{cause} {effect}", site)
         return finding("unexplained", "", effect, site)
     if view[1] == "Scatter":
         path, what = "", "an argument"
@@ -67,6 +92,6 @@ def _holder_of_batch_size(run: ParallelRun, batch: int | None, site: Site | None
     for place in run.call.before.places:
         value, name = place.value, place.path.rpartition(".")[2]
         sizes = [value] if type(value) is int else list(getattr(value, "shape", ()))
-        if site and name and place.kind != "parameter" and batch in sizes and name in site.code:
+        if site and name and batch in sizes and re.search(rf"\.{re.escape(name)}\b", site.code):
             return place
     return None

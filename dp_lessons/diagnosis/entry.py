@@ -11,25 +11,19 @@ import torch
 from torch import nn
 
 from dp_lessons import gpus as devices
-from dp_lessons.diagnosis.findings import Diagnosis, Finding, finding
-from dp_lessons.diagnosis.investigation import Investigation
+from dp_lessons.diagnosis.findings import Diagnosis, Finding
 from dp_lessons.diagnosis.kinds import Severity
 from dp_lessons.diagnosis.lab import Lab
-from dp_lessons.diagnosis.placement import placement_findings
-from dp_lessons.diagnosis.repairs import Repairs, chunk_sizes
-from dp_lessons.diagnosis.replication import batch_statistics
-from dp_lessons.diagnosis.results import linked_outputs
-from dp_lessons.diagnosis.runs import Subject, lent
-from dp_lessons.diagnosis.wording import definition, quote
+from dp_lessons.diagnosis.repairs import Repairs
+from dp_lessons.diagnosis.running import lent
+from dp_lessons.diagnosis.runs import Subject
+from dp_lessons.diagnosis.survey import Survey
 from dp_lessons.tracing import Trace, trace
 from dp_lessons.tracing.reach import join, layers, walk
-from dp_lessons.tracing.sites import error_site
 from dp_lessons.tracing.values import tensors_in
 
 USUAL_COUNTS = (2, 3, 4)
 MOST_GPUS = 8
-# Faults of a batch that is too short for the GPUs, not of the module.
-_OF_SHORT_BATCHES = ("short-batch", "shard-too-small")
 
 
 def diagnose(
@@ -55,18 +49,20 @@ def diagnose(
     asked = _checked_counts(gpus) or _own_count(module)
     usual = () if gpus is not None or _has_own_stages(module) else _usual_counts()
     counts = tuple(dict.fromkeys((*asked, *usual))) or USUAL_COUNTS[:1]
+    findings: list[Finding] = []
+    tried: set[int] = set()
+    shown = None
     with _undisturbed(max(counts)):
-        findings: list[Finding] = []
-        shown = None
         for path, subject in _subjects(module, args, kwargs, dim):
-            found, faulty = _examine(subject, counts, set(asked))
-            findings += [replace(f, path=join(path, f.path)) for f in found]
-            if faulty and shown is None:
-                shown = _trace(subject, faulty)
+            survey = Survey(subject, counts, asked)
+            findings += [replace(f, path=join(path, f.path)) for f in survey.findings()]
+            tried.update(survey.tried)
+            if survey.faulty_on and shown is None:
+                shown = _trace(subject, survey.faulty_on)
         simulated = devices.is_simulated()
     findings.sort(key=lambda found: get_args(Severity).index(found.severity))
     bare = module.module if isinstance(module, nn.DataParallel) else module
-    return Diagnosis(type(bare).__name__, tuple(sorted(counts)), simulated, findings, shown)
+    return Diagnosis(type(bare).__name__, tuple(sorted(tried)), simulated, findings, shown)
 
 
 def _checked_call(module: Any, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -103,13 +99,15 @@ def _checked_counts(gpus: int | Iterable[int] | None) -> tuple[int, ...]:
 
 
 def _own_count(module: nn.Module) -> tuple[int, ...]:
-    is_spread = isinstance(module, nn.DataParallel) and len(module.device_ids) > 1
-    return (len(module.device_ids),) if is_spread else ()
+    own = len(module.device_ids) if isinstance(module, nn.DataParallel) else 0
+    return (own,) if own > 1 else ()
 
 
 def _has_own_stages(module: nn.Module) -> bool:
     """A wrapper that scatters in its own way may be built for one number of GPUs."""
-    return bool(_own_count(module)) and type(module).scatter is not nn.DataParallel.scatter
+    if not isinstance(module, nn.DataParallel):
+        return False
+    return len(module.device_ids) > 1 and type(module).scatter is not nn.DataParallel.scatter
 
 
 def _usual_counts() -> tuple[int, ...]:
@@ -146,73 +144,6 @@ def _subjects(
     yield from ((join(path, "module"), call) for path, call in calls.items())
     if not calls:
         yield "", whole
-
-
-def _examine(
-    subject: Subject, counts: tuple[int, ...], asked: set[int]
-) -> tuple[list[Finding], int | None]:
-    """The findings, each once, and the first number of GPUs that showed a fault."""
-    lab, repairs = Lab(subject), Repairs()
-    found: dict[object, Finding] = {}
-    forward = definition(subject.module.forward)
-
-    def keep(new: Finding) -> None:
-        if forward and not new.site and new.kind not in ("unused-parameter", "batch-statistics"):
-            new = replace(new, file=forward.file, line=forward.line, code=forward.code)
-        key = new.kind, new.path or new.site
-        if key not in found or (found[key].severity == "note" and new.severity != "note"):
-            found[key] = new
-
-    def faults() -> int:
-        return sum(known.severity != "note" for known in found.values())
-
-    for new in _on_one_device(lab):
-        keep(new)
-    faulty = None
-    if lab.reference(repairs).error:
-        return list(found.values()), None
-    for gpus in counts:
-        first = gpus == counts[0]
-        sizes = chunk_sizes(subject.batch or 0, gpus)
-        is_short = not first and gpus not in asked and (len(sizes) < gpus or min(sizes) < 2)
-        investigation = Investigation(lab, gpus, repairs, thorough=first)
-        for new in investigation.findings():
-            if is_short and new.kind != "split-argument":
-                if new.kind in _OF_SHORT_BATCHES:
-                    keep(replace(new, severity="note"))
-            elif first or new.kind != "unexplained" or not faults():
-                keep(new)
-        repairs = investigation.repairs
-        if faults() and faulty is None:
-            faulty = gpus
-    return list(found.values()), faulty
-
-
-def _on_one_device(lab: Lab) -> Iterator[Finding]:
-    """What can be said before DataParallel has run."""
-    wrapper, module = lab.subject.wrapper, lab.subject.module
-    reference = lab.reference(Repairs())
-    misplaced = list(placement_findings(module, reference))
-    yield from misplaced
-    error = reference.error or (None if misplaced else reference.backward_error)
-    if error:
-        step = "forward" if reference.error else "backward"
-        evidence = f"On one GPU, without DataParallel, {step} raises {quote(error)}."
-        yield finding("fails-on-one-device", "", evidence, error_site(error))
-    if normalised := reference.probes[0].normalised:
-        yield batch_statistics(list(normalised), next(iter(normalised.values())))
-    yield from linked_outputs(reference)
-    if lab.subject.users_wrapper and wrapper.device_ids:
-        home = torch.device("cuda", wrapper.device_ids[0])
-        for place in walk(module):
-            is_member = place.registered and isinstance(place.value, torch.Tensor)
-            if is_member and place.value.device != home:
-                evidence = (
-                    f"`{place.path}` is on {place.value.device}, but `device_ids[0]` is {home}, "
-                    "so the wrapper raises RuntimeError when it is called."
-                )
-                yield finding("module-not-on-first-device", place.path, evidence)
-                return
 
 
 def _trace(subject: Subject, gpus: int) -> Trace:

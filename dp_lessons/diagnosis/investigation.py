@@ -87,6 +87,13 @@ class Investigation:
             return False
         parts, keepers = layers(self.subject.module), self._keepers_of_statistics()
         repairs, notes = self.repairs, []
+        # TorchScript shows no operations, so there the test is only whether eval mode helps.
+        scripted = [path for path in keepers if isinstance(parts[path], torch.jit.ScriptModule)]
+        if scripted and repairs.evaluating.isdisjoint(scripted):
+            run = self._try(replace(repairs, evaluating=repairs.evaluating.union(scripted)))
+            if not run.distance:
+                self._found.append(replication.batch_statistics(scripted, None))
+                return self._adopt(run)
         while keepers and (
             steps := [
                 found.step
@@ -178,7 +185,11 @@ class Investigation:
         run, reference = self.run, self.reference
         if run.gradients is None and run.backward_error is None:
             run = self._try(self.repairs, backward=True)
-        compare = all(found.rebuilt is not None for found in run.matches.values())
+        rebuilt = {path for path, found in run.matches.items() if found.rebuilt is not None}
+        tracked = (
+            p for p, value in reference.outputs.items() if getattr(value, "requires_grad", 0)
+        )
+        compare = rebuilt.issuperset(tracked)
         differ = compare and gradient_gaps(run.gradients or {}, reference.gradients or {})
         wide = replace(self.repairs, double=True)
         if differ and run.gradients and not self.lab.reference(wide).error:

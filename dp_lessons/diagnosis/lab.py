@@ -8,7 +8,8 @@ from typing import Any
 from torch import nn
 
 from dp_lessons.diagnosis.repairs import Repairs
-from dp_lessons.diagnosis.runs import ParallelRun, Run, Subject, in_parallel, on_one_device
+from dp_lessons.diagnosis.running import in_parallel, on_one_device
+from dp_lessons.diagnosis.runs import ParallelRun, Run, Subject
 from dp_lessons.tracing.observer import overriding
 
 

@@ -10,7 +10,8 @@ from dp_lessons.diagnosis.runs import ParallelRun, Run
 from dp_lessons.diagnosis.wording import quote, shown
 from dp_lessons.tracing.changes import shared_changes
 from dp_lessons.tracing.devices import Clash
-from dp_lessons.tracing.reach import Place, walk
+from dp_lessons.tracing.observer import reachable
+from dp_lessons.tracing.reach import Place
 
 
 def placement_findings(module: nn.Module, run: Run) -> Iterator[Finding]:
@@ -23,12 +24,12 @@ def placement_findings(module: nn.Module, run: Run) -> Iterator[Finding]:
 def _explain(module: nn.Module, run: Run, clash: Clash) -> Finding | None:
     place, tensor = clash.place, clash.origin.tensor
     parallel = isinstance(run, ParallelRun)
-    who = f"replica {clash.replica} on {clash.home}" if parallel else f"forward on {clash.home}"
+    who = f"replica {clash.replica} on {clash.home}" if parallel else "even on one GPU, forward"
     raised = f"{who} raises {quote(clash.error)}"
     if clash.wants_cpu:
         return None if parallel else _wants_cpu(run, clash)
     if place is None:
-        return _made_in_forward(module, clash, raised)
+        return _made_in_forward(reachable(module, run.loan.args, run.loan.kwargs), clash, raised)
     if place.registered:
         path = clash.link.path if clash.link else place.path
         way = f"`{path}` ({shown(clash.link.value)})" if clash.link else "forward"
@@ -75,12 +76,12 @@ def _wants_cpu(run: Run, clash: Clash) -> Finding | None:
     return finding("argument-moved", place.path, evidence, clash.site)
 
 
-def _made_in_forward(module: nn.Module, clash: Clash, raised: str) -> Finding:
+def _made_in_forward(places: list[Place], clash: Clash, raised: str) -> Finding:
     origin, device = clash.origin, clash.origin.tensor.device
     site = origin.site or clash.site
     made = f"a tensor of shape {tuple(origin.tensor.shape)} on {device}"
     asked = [value for value in origin.arguments if isinstance(value, torch.device | str)]
-    for place in walk(module):
+    for place in places:
         if any(place.value is value for value in asked) and str(place.value)[:3] in ("cpu", "cud"):
             evidence = f"`{place.path}` is {place.value!s} on every replica, which puts {made}, so"
             return finding("fixed-device", place.path, f"{evidence} {raised}.", site)

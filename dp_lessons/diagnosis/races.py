@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from dp_lessons.diagnosis.compare import close
 from dp_lessons.diagnosis.findings import Finding, finding
 from dp_lessons.diagnosis.lab import Lab
 from dp_lessons.diagnosis.runs import ParallelRun
@@ -30,7 +29,7 @@ def race_findings(lab: Lab, orderly: ParallelRun) -> Iterator[Finding]:
                 touched[place.path] = current_site()
 
     racing = lab.parallel(orderly.gpus, repairs, lockstep=look)
-    if racing.behaves_like(orderly) and close(_left_behind(racing), _left_behind(orderly)):
+    if racing.behaves_like(orderly):
         return
     errors = racing.call.errors
     effect = f"raises {quote(errors[min(errors)])}" if errors else "gives another result"
@@ -60,9 +59,3 @@ def _contents(holder: Any) -> list[int]:
     if isinstance(holder, list | deque | dict):
         return [id(item) for item in list(holder.values() if isinstance(holder, dict) else holder)]
     return [id(slot.value) for slot in slots(holder)]
-
-
-def _left_behind(run: ParallelRun) -> dict[str, Any]:
-    return {
-        path: change.after for path, change in run.changes.items() if not change.place.registered
-    }

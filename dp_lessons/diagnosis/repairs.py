@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from dp_lessons.diagnosis.compare import opened
-from dp_lessons.gpus.module_internals import expose_parameters, registries
+from dp_lessons.gpus.module_internals import parameters_exposed, registries
 from dp_lessons.tracing.devices import on_device
 from dp_lessons.tracing.observer import overriding
 from dp_lessons.tracing.outputs import aligned, problem
@@ -36,6 +36,8 @@ LISTINGS = tuple(
 
 # How to hand out one argument: split along this axis, whole, or a share of its samples.
 Share = int | Literal["whole", "samples"]
+# The kind of finding that a repair is for, and the line or else the path at which it applies.
+RepairKey = tuple[str, Site | str]
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class Plan:
 class Repairs:
     """The conditions of a run. A repair that is not named in `off` applies wherever it can."""
 
-    off: tuple[str, str] | None = None  # the kind of finding and the path
+    off: RepairKey | None = None
     plan: Plan = field(default_factory=Plan)
     evaluating: frozenset[str] = frozenset()  # layers put in eval mode
     double: bool = False
@@ -69,13 +71,13 @@ class Repairer:
 
     def __init__(self, wrapper: nn.DataParallel, repairs: Repairs) -> None:
         self.wrapper, self.module, self.repairs = wrapper, wrapper.module, repairs
-        self.used: dict[tuple[str, str], Site | None] = {}
+        self.used: dict[RepairKey, str] = {}
         self.flattened = False  # whether gather was given a flat dict of the good outputs
 
     def use(self, kind: str, path: str, site: Site | None = None) -> bool:
-        if self.repairs.off == (kind, path):
+        if self.repairs.off == (kind, site or path):
             return False
-        self.used.setdefault((kind, path), site)
+        self.used.setdefault((kind, site or path), path)
         return True
 
     @contextmanager
@@ -175,16 +177,15 @@ class _Listing:
         self.repairer, self.path, self.layer, self.name = repairer, path, layer, name
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # The user's call is the outer one: parameters() goes on to call named_parameters().
-        site, layer = current_site(), self.layer
-        inner = self.name == "named_parameters" and "remove_duplicate" in kwargs
-        method = "state_dict" if self.name == "state_dict" else "parameters"
-        if not inner and self.repairer.use(
-            "empty-parameters", join(self.path, f"{method}()"), site
-        ):
-            for part in layers(layer).values():
-                expose_parameters(part)
-        return getattr(type(layer), self.name)(layer, *args, **kwargs)
+        method = partial(getattr(type(self.layer), self.name), self.layer, *args, **kwargs)
+        shown = "state_dict()" if self.name == "state_dict" else "parameters()"
+        if not self.repairer.use("empty-parameters", join(self.path, shown), current_site()):
+            return method()
+        with ExitStack() as stack:
+            for part in layers(self.layer).values():
+                stack.enter_context(parameters_exposed(part))
+            listed = method()
+            return iter(list(listed)) if isinstance(listed, Iterator) else listed
 
 
 def _instead(stock: Callable[..., Any], _overridden: Any, *args: Any, **kwargs: Any) -> Any:
@@ -211,19 +212,28 @@ def _samples(value: Any, start: int, stop: int, batch: int) -> Any:
         return stop - start if value == batch else value
     if sample_count(value) == batch:
         return value[start:stop]
-    if not any(sample_count(slot.value) == batch for slot in field_slots(value)):
+    if isinstance(value, dict):
+        return with_items(value, [_samples(item, start, stop, batch) for item in value.values()])
+    if batch not in field_lengths(value):
         return value
     part = copy.copy(value)
     for slot in field_slots(part):
-        if slot.put and sample_count(slot.value) == batch:
-            slot.put(slot.value[start:stop])
+        if slot.put and (isinstance(slot.value, dict) or sample_count(slot.value) == batch):
+            slot.put(_samples(slot.value, start, stop, batch))
     return part
+
+
+def field_lengths(value: Any) -> list[int]:
+    """The lengths of what an object holds in its attributes, or in a dict among them."""
+    fields = [slot.value for slot in field_slots(value)]
+    fields += [item for held in fields if isinstance(held, dict) for item in held.values()]
+    return list(filter(None, map(sample_count, fields)))
 
 
 def sample_count(value: Any) -> int | None:
     """The length of a tensor, array, list or tuple."""
     is_sequence = isinstance(value, list | tuple) and not hasattr(value, "_fields")
-    return len(value) if is_sequence or getattr(value, "ndim", 0) else None
+    return len(value) if is_sequence or bool(getattr(value, "ndim", None)) else None
 
 
 def _pick(value: Any, index: int) -> Any:

@@ -15,22 +15,17 @@ from dp_lessons.tracing.records import Site
 from dp_lessons.tracing.sites import error_site
 from dp_lessons.tracing.values import count
 
-MOST_PROOFS = 12  # runs; a model may call parameters() in each of its hundred layers
+MOST_PROOFS = 24  # each takes a run
 
 
 def confirmed(lab: Lab, run: ParallelRun) -> Iterator[Finding]:
     repairs = run.repairer.repairs
-    by_line: dict[object, tuple[str, str]] = {}
-    for (kind, path), site in run.repairer.used.items():
-        by_line.setdefault((kind, site or path), (kind, path))
-    for kind, path in list(by_line.values())[:MOST_PROOFS]:
-        broken = lab.parallel(run.gpus, replace(repairs, off=(kind, path)))
+    for (kind, at), path in list(run.repairer.used.items())[:MOST_PROOFS]:
+        broken = lab.parallel(run.gpus, replace(repairs, off=(kind, at)))
         if broken.behaves_like(run):
             continue
         errors = broken.call.errors
-        site = run.repairer.used[kind, path] or (
-            error_site(errors[min(errors)]) if errors else None
-        )
+        site = at if isinstance(at, Site) else error_site(errors[min(errors)]) if errors else None
         effect = symptom(lab.reference(repairs), broken)
         for where, cause, defined in _causes(lab, kind, path, broken):
             yield finding(kind, where, f"{cause} {effect}", defined or site)

@@ -5,6 +5,7 @@ import textwrap
 from html import escape
 
 from dp_lessons.diagnosis.findings import Diagnosis, Finding
+from dp_lessons.diagnosis.wording import listing
 from dp_lessons.tracing.values import count
 
 MOST_LISTED = 4  # of one kind; the others are only named
@@ -21,9 +22,8 @@ def _groups(diagnosis: Diagnosis) -> list[list[Finding]]:
 
 
 def _verdict(diagnosis: Diagnosis) -> str:
-    *others, last = map(str, diagnosis.gpus)
-    numbers = f"{', '.join(others)} and {last}" if others else last
-    where = f"{numbers} {'simulated' if diagnosis.simulated else 'real'} GPUs"
+    sort = "simulated" if diagnosis.simulated else "real"
+    where = f"{listing(diagnosis.gpus)} {sort} GPUs" if diagnosis.gpus else f"one {sort} GPU"
     notes = sum(found.severity == "note" for found in diagnosis.findings)
     faults = len(diagnosis.findings) - notes
     tally = (count(faults, "fault") if faults else "no fault found") + (

@@ -29,6 +29,8 @@ def symptom(reference: Run, run: ParallelRun) -> str:
     for path, found in run.matches.items():
         if found.distance or (run.misfit[1] and found.how in ("repeated", "sum", "mean")):
             return f"{where}, {difference(path, reference, run)}."
+    if missed := [path for path in reference.changes if path not in run.changes]:
+        return f"{where}, `{missed[0]}` is not updated."
     return f"{where}, the replicas compute something else."
 
 
@@ -69,6 +71,10 @@ def gather_findings(reference: Run, run: ParallelRun) -> Iterator[Finding]:
         for path, parts in aligned(run.call.results):
             if found := _ungatherable(path, parts, dim):
                 yield found
+    for path in run.resized:
+        sizes = f"{len(run.parts)} items where one device returns {len(reference.outputs)}"
+        evidence = f"Gather joins `{path}` item by item, so you get {sizes}."
+        yield finding("ungatherable-output", path, evidence)
     for path, matched in run.matches.items():
         if found := _misjoined(path, matched, reference, run):
             yield found
@@ -155,7 +161,10 @@ def gradient_findings(reference: Run, run: ParallelRun, compare: bool) -> Iterat
         is_parameter = isinstance(run.loan.trainable.get(path), nn.Parameter)
         if expected is None and actual is not None and is_parameter and not dense(actual).any():
             evidence = f"`{path}.grad` is None on one device, and all zeros on {run.gpus} GPUs."
-            yield finding("unused-parameter", path, evidence)
+            by_chance = reference.random  # as with layers that are dropped at random
+            yield finding(
+                "unused-parameter", path, evidence, severity="note" if by_chance else None
+            )
     if compare and (gaps := gradient_gaps(run.gradients, reference.gradients)):
         path = max(gaps, key=gaps.__getitem__)
         others = f", and {len(gaps) - 1} more differ too" if len(gaps) > 1 else ""

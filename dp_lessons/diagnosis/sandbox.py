@@ -85,7 +85,7 @@ def borrowed(
         yield Loan(
             stand_ins.swap(args),
             {name: stand_ins.swap(value) for name, value in kwargs.items()},
-            stand_ins.trainable(),
+            stand_ins.trainable,
             stand_ins.from_cpu,
             generators,
         )
@@ -156,13 +156,17 @@ class _StandIns:
     def __init__(self, places: list[Place], double: bool) -> None:
         self.from_cpu: set[int] = set()
         self._made: dict[int, torch.Tensor] = {}
-        self._paths: dict[int, str] = {}
+        self.trainable: dict[str, torch.Tensor] = {}
         for place in places:
             tensor = place.value
             if isinstance(tensor, torch.Tensor) and id(tensor) not in self._made:
                 moves = _belongs_on_gpu(place)
-                self._made[id(tensor)] = made = _stand_in(tensor, moves, double)
-                self._paths[id(tensor)] = place.path
+                made = _stand_in(tensor, moves, double)
+                if made.requires_grad:
+                    self.trainable.setdefault(place.path, made)
+                if moves and not tensor.is_leaf:  # forward may change it in place
+                    made = made.clone()
+                self._made[id(tensor)] = made
                 if moves and tensor.is_cpu:
                     self.from_cpu.add(id(made))
         originals = {id(p.value): p.value for p in places if id(p.value) in self._made}
@@ -186,9 +190,6 @@ class _StandIns:
         on_tensor = place.parent is not None and isinstance(place.parent.value, torch.Tensor)
         if place.put and not on_tensor and (new := self.swap(place.value)) is not place.value:
             place.put(new)
-
-    def trainable(self) -> dict[str, torch.Tensor]:
-        return {self._paths[key]: made for key, made in self._made.items() if made.requires_grad}
 
 
 def _belongs_on_gpu(place: Place) -> bool:

@@ -142,13 +142,14 @@ class StateComparison:
         write = self.run.call.writes.get(path)
         if change.place.kind != "buffer" or write is None or after.shape != change.before.shape:
             return False
-        before = change.before
-        moved = [v.to(before.device) != before for v in write.values if v is not UNSET]
+        before = change.before.double()
+        if not before.isfinite().all():
+            return False  # a running minimum or maximum
         steps = [v.to(before.device).double() - before for v in write.values if v is not UNSET]
         expected = change.after.double() - before
-        if bool(torch.allclose(torch.stack(steps).sum(0), expected, rtol=1e-3, atol=1e-9)):
-            return True
-        return bool(2 * (expected != 0).sum() >= 3 * max(int(mask.sum()) for mask in moved))
+        adds_up = torch.allclose(torch.stack(steps).sum(0), expected, rtol=1e-3, atol=1e-9)
+        cells = sum(int(step.count_nonzero()) for step in steps)
+        return len(steps) > 1 and (adds_up or int(expected.count_nonzero()) >= cells)
 
     def _shared(self, path: str, ours: list[Change], theirs: list[Change]) -> Iterator[Finding]:
         expected = {change.place.path: change for change in theirs}

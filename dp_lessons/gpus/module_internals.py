@@ -1,5 +1,7 @@
 """The private parts of `nn.Module` and of the dispatcher that tracing and diagnosis need."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -7,9 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = [
     "DispatchMode",
-    "expose_parameters",
     "hook_tables",
     "named_operands",
+    "parameters_exposed",
     "plain_attributes",
     "registries",
 ]
@@ -52,11 +54,15 @@ def plain_attributes(module: nn.Module) -> dict[str, Any]:
     return {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
 
 
-def expose_parameters(replica: nn.Module) -> None:
-    """Make a replica's `parameters()` list the weights that it holds as plain tensors."""
-    for name, weight in getattr(replica, "_former_parameters", {}).items():
-        vars(replica).pop(name, None)
-        replica._parameters[name] = weight
+@contextmanager
+def parameters_exposed(replica: nn.Module) -> Iterator[None]:
+    """For a while, make a replica's `parameters()` list the weights it holds as plain tensors."""
+    registered = replica._parameters
+    vars(replica)["_parameters"] = {**registered, **getattr(replica, "_former_parameters", {})}
+    try:
+        yield
+    finally:
+        vars(replica)["_parameters"] = registered
 
 
 def named_operands(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

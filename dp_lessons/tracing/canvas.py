@@ -55,7 +55,7 @@ class Canvas:
         self._artists: list[Artist] = []
 
     def text(
-        self, x: float, y: float, text: str, font: Font, colour: str, align: str = "left"
+        self, x: float, y: float, text: str, font: Font, colour: str, align: Any = "left"
     ) -> None:
         """Write one line, centred on `y`. The text is never read as mathematics."""
         if text:
@@ -111,7 +111,8 @@ class Canvas:
         self._artists.append(Polygon(corners, facecolor=colour, edgecolor="none", zorder=1))
 
     def figure(self, height: float, background: str) -> Figure:
-        figure = Figure((self.width / DPI, height / DPI), DPI, facecolor=background, layout="none")
+        figure = Figure((self.width / DPI, height / DPI), DPI, facecolor=background)
+        figure.set_layout_engine("none")
         FigureCanvasAgg(figure)
         flip = Affine2D().scale(1 / self.width, -1 / height).translate(0, 1) + figure.transFigure
         for artist in self._artists:

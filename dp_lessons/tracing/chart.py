@@ -88,7 +88,7 @@ def _headlines(trace: Trace) -> list[str]:
     alike: dict[tuple[str, str], list[str]] = {}
     first: dict[tuple[str, str], str] = {}
     for mark in trace.marks:
-        key = mark.stage, mark.text.replace(mark.path, "")
+        key: tuple[str, str] = mark.stage, mark.text.replace(mark.path, "")
         alike.setdefault(key, []).append(mark.path)
         first.setdefault(key, mark.text)
     lines = []
@@ -231,7 +231,7 @@ def _write_row(write: Write) -> Row:
 
 def _gather_rows(trace: Trace) -> Iterator[Row]:
     for output in trace.outputs:
-        cells = tuple(part and Cell(part.brief, _where(part)) for part in output.returned)
+        cells = tuple(Cell(part.brief, _where(part)) if part else None for part in output.returned)
         yield Row(output.path, "from each replica", cells)
 
 

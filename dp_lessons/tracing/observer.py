@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from dp_lessons.tracing.changes import Change, ReplicaWrite, Snapshot, attributes, replica_writes
-from dp_lessons.tracing.reach import Place, walk
+from dp_lessons.tracing.reach import Place, layers, walk
 from dp_lessons.tracing.records import Stage
 from dp_lessons.tracing.sites import call_model
 from dp_lessons.tracing.values import UNSET, named_arguments
@@ -103,7 +103,10 @@ class Call:
                 self.error = error
         after = [attributes(replica) for replica in self.replicas]
         self.writes = replica_writes(self.before, self.held, after)
-        self.changes = self.before.changes()
+        # Replicate itself may register a replica with a shared helper, such as an FX graph.
+        made = {id(layer) for replica in self.replicas for layer in layers(replica).values()}
+        changes = self.before.changes().items()
+        self.changes = {path: change for path, change in changes if id(change.after) not in made}
         return self
 
     @property
@@ -118,7 +121,7 @@ class Call:
     def _scatter(self, scatter: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.stage = "scatter"
         inputs, keywords = scatter(*args, **kwargs)
-        self.shards = list(zip(inputs, keywords, strict=False))
+        self.shards = list(zip(inputs, keywords, strict=False)) or [((), {})]
         self.stage = "apply"  # with one device, the module itself is called next
         return inputs, keywords
 

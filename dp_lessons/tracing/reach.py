@@ -7,6 +7,7 @@ and the globals and class attributes that the user's own code names.
 import dis
 import operator
 import sys
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ from dp_lessons.gpus.module_internals import hook_tables, plain_attributes, regi
 from dp_lessons.tracing.sites import is_installed, is_tool, is_users
 from dp_lessons.tracing.values import PLAIN, UNSET, entries
 
-LARGEST_CONTAINER = 10_000  # a vocabulary or a data set is not searched item by item
+LARGEST_CONTAINER = 2000  # a vocabulary or a data set is not searched item by item
 _STDLIB_RECORDS = {"types", "argparse", "collections"}  # unlike locks, files and loggers
 
 
@@ -95,6 +96,8 @@ def slots(holder: Any) -> Iterator[Slot]:
         yield Slot(".__func__", holder.__func__)
     elif isinstance(holder, partial):
         yield from (Slot(f".{n}", getattr(holder, n)) for n in ("func", "args", "keywords"))
+    elif isinstance(holder, weakref.ref):
+        yield Slot(".<target>", holder())
     elif isinstance(holder, property):
         yield Slot(".fget", holder.fget)
     else:

@@ -93,7 +93,7 @@ def _arguments(call: Call) -> Iterator[Argument]:
 def _registered_members(call: Call) -> Iterator[Member]:
     for place in call.before.places:
         if place.registered and isinstance(place.value, torch.Tensor):
-            held = []
+            held: list[Holding | None] = []
             for replica in call.held:
                 own = replica.get(place.path)
                 if not isinstance(own, torch.Tensor):
@@ -142,10 +142,10 @@ def _writes(call: Call) -> Iterator[Write]:
         return
     for path, write in call.writes.items():
         before = call.before.before(path)
-        change = call.changes.get(path)
-        after = describe(change.after if change else before)
+        survived = path in call.changes
+        after = describe(call.changes[path].after if survived else before)
         written = tuple(map(_describe, write.values))
-        yield Write(path, write.how, describe(before), written, after, change is not None)
+        yield Write(path, write.how, describe(before), written, after, survived)
     for path, changes in shared_changes(call.changes).items():
         if path not in call.writes:
             entry = changes[-1] if len(changes) <= 2 else changes[0]  # a lone entry says more

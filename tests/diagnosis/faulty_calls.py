@@ -1,5 +1,6 @@
 """Modules with faults in their arguments or results. Each function gives a call and its faults."""
 
+from collections import UserDict, defaultdict
 from dataclasses import dataclass
 
 import numpy as np
@@ -250,6 +251,33 @@ def split_gain_behind_a_mean_over_tokens():
 def mixing_in_training_only():
     net = Net(lambda self, x: self.fc(x + x.flip(0) if self.training else x), {"spare": rows()})
     return net, (rows(),), {("mixes-samples", "output")}
+
+
+def mapping_that_is_not_a_dict():
+    net = Net(lambda self, x: self.fc(x["a"]))
+    return net, (UserDict(a=rows()),), {("unsplit-argument", "x")}
+
+
+def defaultdict_argument():
+    net = Net(lambda self, x: self.fc(x["a"]))
+    return net, (defaultdict(list, a=rows()),), {("unsplit-argument", "x")}
+
+
+def defaultdict_returned():
+    net = Net(lambda self, x: defaultdict(list, a=self.fc(x)))
+    return net, (rows(),), {("ungatherable-output", "output")}
+
+
+def list_of_rows_returned():
+    return Net(lambda self, x: list(self.fc(x))), (rows(7),), {("ungatherable-output", "output")}
+
+
+def samples_returned_one_by_one():
+    return Net(lambda self, x: list(self.fc(x))), (rows(8),), {("ungatherable-output", "output")}
+
+
+def tracked_input_changed_in_place():
+    return nn.ReLU(inplace=True), (rows().requires_grad_() * 2,), {("changed-in-place", "")}
 
 
 def branch_on_being_a_parameter():

@@ -267,3 +267,34 @@ def list_passed_in_to_be_filled():
         return x + collected[-1]
 
     return Net(run), (rows(), []), {("shared-write", "more[0]")}
+
+
+def hook_that_writes_to_the_original():
+    class Grabs(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fc, self.grabbed = nn.Linear(3, 3), None
+            self.fc.register_forward_hook(self.grab)
+
+        def grab(self, layer, args, output):
+            self.grabbed = output
+
+        def forward(self, x):
+            return self.fc(x) + self.grabbed
+
+    return Grabs(), (rows(),), {("bound-to-original", "fc.<forward hook>")}
+
+
+def teacher_updated_through_no_parameters():
+    def run(self, x):
+        for slow, fast in zip(self.teacher.parameters(), self.fc.parameters(), strict=True):
+            slow.data.lerp_(fast.data, 0.1)
+        return self.fc(x)
+
+    net = Net(run, teacher=nn.Linear(3, 3).requires_grad_(False))
+    return net, (rows(),), {("empty-parameters", "teacher.parameters()")}
+
+
+def weights_read_from_state_dict():
+    net = Net(lambda self, x: self.fc(x) + self.state_dict()["fc.bias"])
+    return net, (rows(),), {("empty-parameters", "state_dict()")}

@@ -21,6 +21,14 @@ class InPlaceRenorm(BatchRenorm):
         self.running_std.data = self.running_std.lerp(std, 0.1)
 
 
+class Constant(nn.Linear):
+    def __init__(self):
+        super().__init__(1, 1)
+
+    def forward(self):
+        return self.weight + self.bias
+
+
 class Whole:
     def __init__(self, tensor):
         self.tensor = tensor
@@ -202,5 +210,8 @@ SOUND = {
     "functional call": lambda: (Net(functional), rows()),
     "checkpoint": lambda: checkpointed(False),
     "reentrant checkpoint": lambda: checkpointed(True),
+    "no arguments": lambda: (Constant(),),
+    "fx graph": lambda: (torch.fx.symbolic_trace(nn.Sequential(nn.Linear(3, 2))), rows()),
+    "scripted batch norm": lambda: (torch.jit.script(nn.Sequential(nn.BatchNorm1d(3))), rows()),
     "scripted": lambda: (torch.jit.script(nn.Sequential(nn.Linear(3, 2), nn.ReLU())), rows()),
 }
