@@ -54,7 +54,7 @@ def _named_for(device: torch.device, tree: Any) -> Any:
 
 
 def _op_samples(op: Any) -> Iterator[Sample]:
-    supported = op.supported_dtypes("cpu") & op.supported_dtypes("cuda")
+    supported = op.supported_dtypes("cpu")
     preferred = (torch.float32, torch.int64, torch.complex64, *sorted(supported, key=str))
     dtype = next((dtype for dtype in preferred if dtype in supported), None)
     if dtype is None:
@@ -73,7 +73,7 @@ def _module_samples(info: Any) -> Iterator[Sample]:
     def run(sample: Any, training: bool, device: torch.device) -> tuple[Any, Any]:
         made, called = sample.constructor_input, sample.forward_input
         args, kwargs = _named_for(device, (made.args, made.kwargs))
-        module = info.module_cls(*args, **kwargs).to(device).train(training)
+        module = info.module_cls(*args, **kwargs).to(device, torch.float32).train(training)
         output = module(*called.args, **called.kwargs)
         return (list(module.parameters()), called.args, called.kwargs), output
 
@@ -176,10 +176,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="entries to run (default: all)")
     parser.add_argument("--samples", type=int, default=20, help="most samples for each entry")
+    parser.add_argument("--entries", type=int, help="run only a seeded slice of this many entries")
     options = parser.parse_args()
     chosen = [entry for entry in entries() if not options.names or entry.name in options.names]
     if not chosen:
         parser.error("no entry has such a name")
+    if options.entries:
+        chosen = random.Random(0).sample(chosen, min(options.entries, len(chosen)))
     passed = 0
     for entry in chosen:
         try:

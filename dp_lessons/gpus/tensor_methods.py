@@ -122,7 +122,7 @@ def set_data(func: Any, args: Any, kwargs: Kwargs) -> None:
 
 
 def export_pointer(func: Any, args: Any, kwargs: Kwargs) -> Any:
-    """`__dlpack__`, which hands memory to other GPU libraries."""
+    """`__dlpack__` and `__cuda_array_interface__`, which hand memory to other GPU libraries."""
     if gpu_of(args[0]) != CPU:
         raise not_simulated("Sharing GPU memory with another library", "Call .cpu() first.")
     return func(*args, **kwargs)
@@ -164,6 +164,7 @@ HANDLERS = {
     _Base.cpu: moves.cpu,
     _Base.type_as: moves.type_as,
     Tensor.__dlpack__: export_pointer,
+    vars(Tensor)["__cuda_array_interface__"].__get__: export_pointer,
     Tensor.register_hook: hooks.register_hook,
     torch.get_device: get_device,  # type: ignore[attr-defined]
     torch.device: name_device,
