@@ -4,6 +4,7 @@ Their Python functions stay as they are wherever the C++ binding underneath can 
 argument handling is torch's own and names imported before the simulation began keep working.
 """
 
+import functools
 import gc
 import sys
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 
 from dp_lessons.gpus import random
-from dp_lessons.gpus.errors import not_simulated, refusing
+from dp_lessons.gpus.errors import not_simulated
 from dp_lessons.gpus.patches import Patches
 from dp_lessons.gpus.state import Machine, checked, machines, thread
 from dp_lessons.gpus.tags import TAG
@@ -135,6 +136,11 @@ def _install_devices(patches: Patches) -> None:
         _accelerator_synchronizeDevice=lambda index: _do_nothing(checked(index)),
         _get_accelerator=lambda check=False: _CUDA,
     )
+    patches.add(
+        torch._C, _accelerator_getDefaultGenerator=lambda i: machines[-1].generators[checked(i)]
+    )
+    # Its answer is cached, and must neither come in from before nor outlast the simulation.
+    patches.replace(torch, get_device_module=functools.cache(torch.get_device_module.__wrapped__))
     # DataParallel asks many times in each call, and torch's answer takes a long way round.
     for module in (torch.cuda, torch.accelerator):
         patches.replace(
@@ -145,10 +151,6 @@ def _install_devices(patches: Patches) -> None:
 
 
 def _install_memory(patches: Patches) -> None:
-    statistics = refusing(
-        "The statistics of CUDA's allocator", "Only memory_allocated() is available."
-    )
-    limits = refusing("A GPU's memory limit", "Simulated GPUs share the computer's memory.")
     for module in (torch.cuda, torch.cuda.memory, torch.accelerator):
         patches.replace(module, memory_allocated=memory_allocated)
     patches.add(
@@ -157,42 +159,15 @@ def _install_memory(patches: Patches) -> None:
         _cuda_ipc_collect=_do_nothing,
         _cuda_resetPeakMemoryStats=_do_nothing,
         _cuda_resetAccumulatedMemoryStats=_do_nothing,
-        _cuda_memoryStats=statistics,
-        _cuda_memorySnapshot=statistics,
-        _cuda_setMemoryFraction=limits,
         _accelerator_isAllocatorInitialized=lambda: True,
         _accelerator_emptyCache=_do_nothing,
         _accelerator_resetPeakStats=_do_nothing,
         _accelerator_resetAccumulatedStats=_do_nothing,
-        _accelerator_getDeviceStats=statistics,
-        _accelerator_getMemoryInfo=limits,
     )
-    for module in (torch.cuda, torch.cuda.memory):
-        patches.replace(module, mem_get_info=limits)
-
-
-def _install_refusals(patches: Patches) -> None:
-    graphs = refusing("A CUDA graph")
-    patches.replace(torch.cuda.CUDAGraph, __new__=graphs)
-    patches.replace(
-        torch.cuda,
-        make_graphed_callables=graphs,
-        graph_pool_handle=graphs,
-        cudart=refusing("The CUDA runtime library"),
-        _compile_kernel=refusing("A custom CUDA kernel"),
-        _get_pynvml_handler=refusing("A GPU's utilisation, temperature, power or clock"),
-    )
-    patches.add(
-        torch._C,
-        _cuda_sleep=refusing("GPU timing"),
-        _cuda_set_sync_debug_mode=refusing("Synchronisation with a GPU"),
-        _cuda_jiterator_compile_and_launch_kernel=refusing("A custom CUDA kernel"),
-    )
-    for name in ("range_push", "range_pop", "mark"):  # notes to a profiler that is not there
-        patches.replace(torch.cuda.nvtx, **{name: lambda *args: 0})
 
 
 def install(patches: Patches) -> None:
     _install_devices(patches)
     _install_memory(patches)
-    _install_refusals(patches)
+    for name in ("range_push", "range_pop", "mark"):  # notes to a profiler that is not there
+        patches.replace(torch.cuda.nvtx, **{name: lambda *args: 0})

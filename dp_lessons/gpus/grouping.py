@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch._C import DisableTorchFunction
 
+from dp_lessons.gpus.moves import create
 from dp_lessons.gpus.patches import Patches
 from dp_lessons.gpus.state import CPU, DEVICES
 from dp_lessons.gpus.tags import gpu_of, settle
@@ -42,6 +43,15 @@ def _by_device(original: Callable[..., Any]) -> Callable[..., Any]:
     return group
 
 
+def _nested(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def nested_tensor(items: list[Any], **options: Any) -> Tensor:
+        with DisableTorchFunction():
+            home = gpu_of(items[0]) if items and isinstance(items[0], Tensor) else CPU
+            return create(original, (items,), options, home=home)
+
+    return nested_tensor
+
+
 def _from_bucket(method: Callable[..., Any]) -> Callable[..., Any]:
     def call(bucket: Any) -> Any:
         result = method(bucket)
@@ -55,6 +65,8 @@ def _from_bucket(method: Callable[..., Any]) -> Callable[..., Any]:
 def install(patches: Patches) -> None:
     grouper = torch._C._group_tensors_by_device_and_dtype
     patches.replace(torch._C, _group_tensors_by_device_and_dtype=_by_device(grouper))
+    nested = torch.nested._nested  # type: ignore[attr-defined]
+    patches.replace(nested, nested_tensor=_nested(nested.nested_tensor))
     if torch.distributed.is_available():  # what DDP hands to a communication hook
         bucket = torch.distributed.GradBucket
         patches.replace(

@@ -122,6 +122,11 @@ class Attention(Operator):
         return super().run_mixed(func, args, kwargs, operands)
 
 
+class Meshgrid(Operator):
+    def run_mixed(self, func: Any, args: Any, kwargs: Kwargs, operands: list[Tensor]) -> Any:
+        raise RuntimeError("meshgrid expects all tensors to have the same device")
+
+
 class FetchesOperands(Operator):
     """An operator that copies its other arguments to the device of its first."""
 
@@ -135,6 +140,7 @@ _SPECIAL: dict[str, type[Operator]] = {
     **dict.fromkeys(("ctc_loss", "new_tensor"), FetchesOperands),
     "_pack_padded_sequence": PackSequence,
     "scaled_dot_product_attention": Attention,
+    "meshgrid": Meshgrid,
     "tensor_split": TensorSplit,
 }
 

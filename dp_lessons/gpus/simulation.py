@@ -10,6 +10,7 @@ from dp_lessons.gpus import (
     distributed,
     grouping,
     hooks,
+    refusals,
     storage,
     streams,
     threads,
@@ -20,6 +21,7 @@ from dp_lessons.gpus.state import Machine, machines, thread
 
 _PARTS = (
     cuda_api,
+    refusals,
     streams,
     storage,
     comm,

@@ -75,6 +75,7 @@ FOLLOWERS = {
     "sparse indices": lambda x: x.to_sparse().indices(),
     "csr": lambda x: x.to_sparse_csr().crow_indices(),
     "nested": lambda x: torch.nested.as_nested_tensor([x, x[:1]], layout=torch.jagged).values(),
+    "strided nested": lambda x: torch.nested.nested_tensor([x, x[:1]]).unbind()[1],
     "distribution": lambda x: torch.distributions.Normal(x, 1.0).sample(),
     "categorical": lambda x: torch.distributions.Categorical(logits=x).sample(),
     "operator overload": lambda x: torch.ops.aten.sin.default(x),

@@ -53,6 +53,7 @@ def test_generators_belong_to_a_kind_of_device():
 def test_the_current_device():
     assert is_available() and torch.cuda.device_count() == torch.accelerator.device_count() == 2
     assert torch.accelerator.current_accelerator().type == "cuda" and torch.device(1) == GPU1
+    assert torch.get_device_module() is torch.cuda
     with torch.accelerator.device_index(1):
         assert current_device() == 1
         with torch.cuda.device_of(ones(0)):

@@ -1,4 +1,4 @@
-"""Small BERT and GPT-2 models train under DataParallel as on one device: `make test-transformers`."""
+"""Small BERT and GPT-2 models train under DataParallel as they do on one device."""
 
 import copy
 
