@@ -10,6 +10,7 @@ ANSWERS = {
             "penalty is zero",
             {" + self.penalty()": "", '"sum")[None]': '"sum")[None] + self.penalty()'},
         ),
+        wrong("counts in eval", "wrong state", {"if self.training:": "if True:"}),
         wrong("gain left alone", "gain is cut", {"gain.expand(len(x), 1, -1)": "gain"}),
         wrong(
             "mean of means",
@@ -45,6 +46,7 @@ ANSWERS = {
             "parameters only",
             {"twin.state_dict()": "dict(twin.named_parameters())"},
         ),
+        wrong("signed", None, {".abs()": ""}),
         wrong("no copies", "trains the model", {"copy.deepcopy(model)": "model"}),
         wrong("always zero", "avoids DataParallel", "training_gap = lambda model, batches: 0.0"),
         right(

@@ -78,6 +78,7 @@ ANSWERS = {
             {"device=a.device))": 'device=a.device), reduction="none")'},
             starter=True,
         ),
+        wrong("one side on one GPU", "avoids DataParallel", {"wrapped(b)": "encoder(b)"}),
         wrong("one side detached", None, {"wrapped(b).T": "wrapped(b).detach().T"}),
         wrong("one GPU", "avoids DataParallel", {"nn.DataParallel(encoder)": "encoder"}),
         right(

@@ -25,6 +25,7 @@ ANSWERS = {
     ],
     "moving-to-ddp/sampler": [
         wrong("no set_epoch", "no set_epoch", {"sampler.set_epoch(epoch)": "pass"}),
+        wrong("drop_last", None, {"sampler=sampler": "sampler=sampler, drop_last=True"}),
         wrong(
             "a seed for each rank",
             "ranks shuffle differently",

@@ -30,6 +30,7 @@ ANSWERS = {
             "asks parameters()",
             {DTYPE: "next(self.linear.parameters()).dtype"},
         ),
+        right("divided first", {f"pixels.to({DTYPE}) / 255": f"(pixels / 255).to({DTYPE})"}),
         right(
             "a buffer",
             {DTYPE: "self.one", LINEAR: f'{LINEAR}; self.register_buffer("one", torch.ones(()))'},
@@ -73,6 +74,7 @@ ANSWERS = {
             "order of arrival",
             {SHARDS: "[t.to(x.device) for t in seen.values()]"},
         ),
+        wrong("by GPU number", None, {"wrapped.device_ids": "sorted(seen)"}),
         wrong("not moved", "shards on different GPUs", {".to(x.device)": ""}),
         wrong("detached", "cuts the graph", {"] = output": "] = output.detach()"}),
         wrong("never removed", "hook left behind", {"with layer.register": "if layer.register"}),
@@ -87,7 +89,8 @@ ANSWERS = {
                 handle = layer.register_forward_hook(lambda m, a, out: outputs.append(out))
                 wrapped(x)
                 handle.remove()
-                return nn.parallel.gather(sorted(outputs, key=lambda t: t.device.index), 0)
+                place = lambda t: wrapped.device_ids.index(t.device.index)
+                return nn.parallel.gather(sorted(outputs, key=place), 0)
             """,
         ),
     ],

@@ -7,6 +7,15 @@ PICK = "[languages[i] for i in rows.tolist()]"
 ANSWERS = {
     "wrapper-and-batch-axis/checkpoints": [
         wrong("replace", "mangles names", {STRIP: 'key.replace("module.", "")'}),
+        wrong(
+            "by position",
+            "not strict",
+            {
+                f"{{{STRIP}: value for key, value in checkpoint.items()}}": (
+                    "dict(zip(bare.state_dict(), checkpoint.values()))"
+                )
+            },
+        ),
         wrong("lstrip", "mangles names", {STRIP: 'key.lstrip("module.")'}),
         wrong(
             "strict=False",
@@ -45,8 +54,19 @@ ANSWERS = {
             "the layers, wrapped anew",
             {EMBED: "return nn.DataParallel(wrapped.module.encoder)(x).tanh()"},
         ),
+        right(
+            "the four steps",
+            """
+            def embed_all(wrapped, x):
+                shards = nn.parallel.scatter(x, wrapped.device_ids)
+                replicas = nn.parallel.replicate(wrapped.module, wrapped.device_ids[: len(shards)])
+                outputs = nn.parallel.parallel_apply([r.embed for r in replicas], shards)
+                return nn.parallel.gather(outputs, 0)
+            """,
+        ),
     ],
     "wrapper-and-batch-axis/first-device": [
+        wrong("x by way of GPU 0", "visits GPU 0", {"device_ids)(x)": "device_ids)(x.cuda())"}),
         wrong("the lowest GPU", "model on the wrong GPU", {"device_ids[0]": "min(device_ids)"}),
         wrong("all GPUs", "other GPUs", {"model.cuda(device_ids[0]), device_ids": "model.cuda()"}),
         right(

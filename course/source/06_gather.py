@@ -42,8 +42,9 @@ with dp_lessons.expect_error(RuntimeError):
 # %% [markdown]
 # ## Look inside
 #
-# Gather does one thing: it joins tensors along dimension 0. It does not know that these are means,
-# or sums, or rows. (Given bare scalars it makes a vector of them too, with a warning.)
+# Gather does one thing: it joins GPU tensors along dimension 0, looking for them inside tuples,
+# lists and dicts. It does not know that these are means, or sums, or rows. (Given bare scalars it
+# makes a vector of them too, with a warning.)
 
 # %%
 dp_lessons.trace(wrapped, x)

@@ -46,8 +46,8 @@ sum(torch.equal(a, b.cpu()) for a, b in zip(fresh.parameters(), wrapped.paramete
 
 # %% [markdown] task="wrapper-and-batch-axis/checkpoints"
 # Load the checkpoint into the model, in all four cases: either may or may not come with a wrapper.
-# Layers can have any names, such as `se_module`. A checkpoint that really does not fit must still
-# raise, and the caller's dict must stay as it is.
+# Layers can have any name but `module` itself: `se_module`, say. A checkpoint that really does not
+# fit must still raise, and the caller's dict must stay as it is.
 
 
 # %% answer="wrapper-and-batch-axis/checkpoints"
@@ -92,7 +92,8 @@ with dp_lessons.simulated_gpus(4):
 
 # %% [markdown] task="wrapper-and-batch-axis/first-device"
 # `model` and `x` start on the CPU. Run the model under DataParallel on just the GPUs in
-# `device_ids`, which may come in any order, and return the output on the first of them.
+# `device_ids`, which may come in any order, and return the output on the first of them. Put nothing
+# on any other GPU, even for a moment.
 
 
 # %% answer="wrapper-and-batch-axis/first-device"
@@ -116,9 +117,10 @@ for step, gap in enumerate((serial - parallel).abs().amax((1, 2)).tolist()):
     print(f"step {step}: off by {gap:.2f}", "#" * round(40 * gap))
 
 # %% [markdown]
-# GPU 1 got the second half of every sequence, and began it with no memory of the first. Pass a
-# state as well and you are lucky enough to get an exception, because a state is
-# `(layers, rows, size)` even with `batch_first=True`:
+# GPU 1 got the second half of every sequence, and began it with no memory of the first.
+# `nn.DataParallel(model, dim=1)` would cut and join along another axis. Without that, pass a state
+# as well and you are lucky enough to get an exception, because a state is `(layers, rows, size)`
+# even with `batch_first=True`:
 
 # %% role="setup" listing=true
 from dp_lessons.lessons.wrapper_and_batch_axis import Speaker

@@ -101,8 +101,8 @@ plot_curves(curves)
 # %% [markdown]
 # ## Triage
 #
-# Read the model first, and form your suspicions. Then see what the tools make of it. They can tell
-# you what happened inside one call; what `loss` does with the result is for you to judge.
+# Read the model first, and form your suspicions. Then see what the tools make of it. One fault can
+# hide another, so take this as evidence rather than as the full list, and ask again as you repair.
 
 # %%
 dp_lessons.diagnose(InheritedTagger(), (x, labels, gain))
@@ -127,8 +127,8 @@ faulty = {
 # device. The layers must run in the replicas.
 #
 # Keep the constructor's arguments and the parameters' names. In eval mode, `model.logits(x, gain)`
-# must match too, and must not advance the fade. What `forward` takes and returns is up to you. The
-# check runs the model after `.double()`.
+# must match too, and neither it nor `loss` may advance the fade. What `forward` takes and returns
+# is up to you. The check runs the model after `.double()`.
 
 
 # %% answer="capstone/repair"
@@ -197,9 +197,9 @@ def train_rank(model, batches):
 
 
 # %% [markdown] task="capstone/write-up"
-# Reply in about 100 words. Which fault did the most harm, and why did nothing raise? What test
-# would have caught it? What would still need care under DDP? Your instructor marks this one:
-# double-click the cell below to write.
+# Reply in about 100 words. Which fault did the most harm (to find out, put them back one at a time
+# and call `learning_curve`), and why did nothing raise? What test would have caught it? What would
+# still need care under DDP? Your instructor marks this one: double-click the cell below to write.
 
 # %% [markdown] answer="capstone/write-up"
 # *Your reply here.*

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dp_lessons.exercises.verdict import Case, Failure, Mistake
-from dp_lessons.exercises.watching import Run, Watch
+from dp_lessons.exercises.watching import Run, Watch, tensors_in
 
 NOT_PARALLEL = Mistake(
     "avoids DataParallel",
@@ -19,7 +19,7 @@ NOT_PARALLEL = Mistake(
 NO_GRADIENT = Mistake(
     "cuts the graph",
     "Something on the way cut the graph. `.detach()`, `.data`, `.item()`, `torch.tensor(t)`, "
-    "`nn.Parameter(t)` and copying under `no_grad` all do; `.to(device)` does not.",
+    "`nn.Parameter(t)`, `deepcopy` and copying under `no_grad` all do; `.to(device)` does not.",
 )
 
 
@@ -94,14 +94,16 @@ class Trial:
         if is_close(actual, expected, tolerance):
             return
         found = (m for m, value in (known or {}).items() if is_close(actual, value, tolerance))
+        mistake = next(found, otherwise)
         actual, expected = actual.detach().cpu(), expected.detach().cpu()
+        subject = name
         if actual.dim() > 1:  # show the row that is furthest off
-            gaps = (actual.double() - expected.double()).abs().nan_to_num(torch.inf)
-            row = int(gaps.flatten(1).amax(1).argmax())
-            shown = f"row {row} of {name} was {show(actual[row])} {self.context}"
-            detail = f"{shown}; expected {show(expected[row])}."
-            raise Failure(f"{name} was wrong", detail, next(found, otherwise))
-        self.differs(name, actual, expected, next(found, otherwise))
+            row = int(_gaps(actual, expected).flatten(1).amax(1).argmax())
+            subject, actual, expected = f"row {row} of {name}", actual[row], expected[row]
+        detail = f"{subject} was {show(actual)} {self.context}; expected {show(expected)}"
+        if show(actual) == show(expected):
+            detail += f", and they differ by up to {float(_gaps(actual, expected).max()):.1e}"
+        raise Failure(f"{name} was wrong", f"{detail}.", mistake)
 
     def gradients(
         self,
@@ -162,18 +164,14 @@ def columns(count: int) -> Callable[[Run], bool]:
     return lambda run: any(t.shape[-1:] == (count,) for t in tensors_in(run.output))
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return [value] if isinstance(value, Tensor) else []
-
-
 def is_close(actual: Tensor, expected: Tensor, tolerance: float | None = None) -> bool:
     limit = tolerance or (1e-9 if expected.dtype == torch.float64 else 1e-4)
     a, b = (t.detach().cpu().double() for t in (actual, expected))
     return a.shape == b.shape and torch.allclose(a, b, rtol=limit, atol=limit)
+
+
+def _gaps(actual: Tensor, expected: Tensor) -> Tensor:
+    return (actual.double() - expected.double()).abs().nan_to_num(torch.inf)
 
 
 class _Words(str):

@@ -2,12 +2,12 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 if TYPE_CHECKING:
@@ -50,9 +50,20 @@ class Watch:
     def _after(self, module: nn.Module, args: Any, output: Any) -> None:
         thread = threading.current_thread()
         if thread is not self._caller:
-            self.runs.append(Run(module, torch.cuda.current_device(), thread, output))
+            # `parallel_apply` sets a thread's current device only if it is told the devices.
+            places = (t.get_device() for t in tensors_in([output, args]) if t.is_cuda)
+            gpu = next(places, torch.cuda.current_device())
+            self.runs.append(Run(module, gpu, thread, output))
         elif isinstance(module, nn.DataParallel):
             self.gathered.append(output)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return [value] if isinstance(value, Tensor) else []
 
 
 class Intercepted(BaseException):

@@ -38,8 +38,8 @@ class _Drifter(nn.Module):
         self.fault = fault
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
-        if self.fault == "buffer":
-            self.total = self.total + 1
+        if self.fault in ("up", "down"):
+            self.total = self.total + (1 if self.fault == "up" else -1)
         return (self.linear(x - x.mean(0) if self.fault == "gradient" else x) - y).square()
 
     def loss(self, run: Any, x: Tensor, y: Tensor) -> Tensor:
@@ -93,9 +93,11 @@ def _test_repair(make: Any, t: Trial) -> None:
         _step(twin, expected)
         t.now(f"in eval mode after step {step}")
         with torch.no_grad():
+            model.eval().loss(wrapped, x.cuda(), labels.cuda(), gain.cuda())  # must change nothing
             logits = model.eval().logits(x.cuda(), gain.cuda())
             expected = twin.eval().logits(x, gain)
-        advice = "The loss was right, but not what the step left behind: the weights or the fade."
+        advice = "The loss was right, but the weights or the fade are not, after a step and a "
+        "validation loss."
         t.close(
             "logits(x, gain)",
             logits,
@@ -134,7 +136,8 @@ def _test_match(training_gap: Any, t: Trial) -> None:
     subjects = {
         None: "a sound model",
         "gradient": "a model that centres each shard",
-        "buffer": "a model that loses a buffer",
+        "up": "a model that loses a rising buffer",
+        "down": "a model that loses a falling buffer",
     }
     for fault, subject in subjects.items():
         model = _Drifter(t.width, fault).cuda()
@@ -151,7 +154,7 @@ def _test_match(training_gap: Any, t: Trial) -> None:
             _gap(model, start) == 0, "the model was changed", Mistake("trains the model", advice)
         )
         advice = "The parameters do match here. What else is in `state_dict()`?"
-        known = {Mistake("parameters only", advice): torch.tensor(0.0)} if fault == "buffer" else {}
+        known = {Mistake("parameters only", advice): torch.tensor(0.0)} if fault == "up" else {}
         t.close("the gap", torch.tensor(float(gap)), torch.tensor(_gap(one, many)), known)
 
 

@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dp_lessons.exercises import Exercise, Lesson, Mistake, Question, predictions, raises
-from dp_lessons.exercises.trial import Trial, layers, tensors_in
+from dp_lessons.exercises.trial import NOT_PARALLEL, Trial, layers
+from dp_lessons.exercises.watching import tensors_in
 
 
 class Returns(nn.Module):
@@ -71,6 +72,7 @@ def _test_mean_loss(mean_loss: Any, t: Trial) -> None:
         expected = tokens.sum() / (target >= 0).sum()
         t.close("the loss", loss, expected, known)
         t.gradients(loss, dict(model.named_parameters()), expected, dict(twin.named_parameters()))
+    t.now()
     largest = max((part.numel() for part in tensors_in(t.watch.gathered)), default=0)
     advice = "The number is right, but every logit went to GPU 0 to get it."
     t.require(
@@ -105,7 +107,12 @@ def _test_padding(make: Any, t: Trial) -> None:
     rows = [model.gru(row[None, :n])[0][0] for row, n in zip(x, lengths.tolist(), strict=True)]
     expected = torch.stack([F.pad(row, (0, 0, 0, steps - len(row))) for row in rows])
     advice = "Without packing, the backward direction reads the padding before the data."
-    known = {Mistake("reads the padding", advice): model.gru(x)[0]}
+    unpacked = model.gru(x)[0]
+    masked = unpacked * (torch.arange(steps) < lengths[:, None])[..., None]
+    known = {
+        Mistake("reads the padding", advice): unpacked,
+        Mistake("masks afterwards", advice): masked,
+    }
     out = t.call(model, x, lengths)
     t.close("the output", out, expected, known, tolerance=5e-3)  # cuDNN may use TF32
     t.require(out.requires_grad, "the output had no gradient")
@@ -119,6 +126,11 @@ def _test_contrastive(contrastive_loss: Any, t: Trial) -> None:
     t.now(a=a)
     with t.parallel(layers(nn.Linear)):
         loss = contrastive_loss(encoder, a.cuda(), b.cuda())
+
+    shared = sum(len(run.output) for run in t.watch.runs if isinstance(run.module, nn.Linear))
+    t.require(
+        t.gpus == 1 or shared >= 2 * t.rows, "some rows were encoded on one GPU", NOT_PARALLEL
+    )
 
     def by_formula(a: Tensor, b: Tensor) -> Tensor:
         return -(twin(a) @ twin(b).T).log_softmax(1).diagonal()

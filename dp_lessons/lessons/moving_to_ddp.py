@@ -62,7 +62,7 @@ def _test_port(train: Any, t: Trial) -> None:
 
 
 def _test_sampler(epochs_of: Any, t: Trial) -> None:
-    size, batch_size = 12 * t.gpus, t.width
+    size, batch_size = 12 * t.gpus, t.width + 2
     t.now(**{"len(dataset)": size, "batch_size": batch_size})
     ranks = launch(in_group, t.gpus, _as_lists, epochs_of, list(range(size)), batch_size)
     t.equal("the number of epochs", [len(rank) for rank in ranks], [3] * t.gpus)
@@ -73,6 +73,7 @@ def _test_sampler(epochs_of: Any, t: Trial) -> None:
         advice = "Every rank reads the whole dataset, so more GPUs only repeat the work."
         repeated = len(seen) == size * t.gpus
         t.require(not repeated, "each item was seen by every rank", Mistake("no sharding", advice))
+        t.equal("the number of items in an epoch", len(seen), size)
         advice = "The ranks have to agree on one shuffle before each takes its part."
         mistake = Mistake("ranks shuffle differently", advice)
         t.equal("the sorted items of an epoch", sorted(seen), list(range(size)), mistake)

@@ -1,6 +1,7 @@
 """Lesson 07: only what is reached through `self` at call time belongs to the replica."""
 
 import copy
+import itertools
 import threading
 from functools import partial
 from typing import Any
@@ -27,28 +28,30 @@ class Routes(nn.Module):
         return self.layer
 
 
-class _Stages(nn.Module):
+class Stages(nn.Module):
     """Under DataParallel the last replica finishes first, so that a race is lost every time."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
         self.trunk = nn.Sequential(nn.Linear(width, 5), nn.Tanh())
         self.head = nn.Linear(5, 2)
-        self.finished: list[threading.Event] = []
+        self.caller = threading.get_ident()
+        self.finished: dict[int, threading.Event] = {}
+        self.waits_for: dict[int, int] = {}
+
+    def stagger(self, gpus: list[int]) -> None:
+        self.finished = {gpu: threading.Event() for gpu in gpus}
+        self.waits_for = dict(itertools.pairwise(gpus))
 
     def forward(self, x: Tensor) -> Tensor:
         gpu = x.get_device()
-        if gpu + 1 < len(self.finished) and self.caller != threading.get_ident():
-            self.finished[gpu + 1].wait(timeout=2)
+        if gpu in self.waits_for and self.caller != threading.get_ident():
+            self.finished[self.waits_for[gpu]].wait(timeout=2)
         try:
             return self.head(self.trunk(x))
         finally:
-            if gpu < len(self.finished):
+            if gpu in self.finished:
                 self.finished[gpu].set()
-
-    def stagger(self, replicas: int) -> None:
-        self.caller = threading.get_ident()
-        self.finished = [threading.Event() for _ in range(replicas)]
 
 
 ORIGINAL = Mistake(
@@ -70,12 +73,12 @@ def _test_parameters(make: Any, t: Trial) -> None:
     for dtype in (torch.float32, torch.float64):
         t.now(f"for a {dtype} model", pixels=pixels)
         expected = model.to("cpu", dtype).linear(pixels.to(dtype) / 255)
-        t.close("the output", t.call(model, pixels), expected)
+        t.close("the output", t.call(model, pixels), expected, tolerance=1e-5)
 
 
 def _test_bound_method(make: Any, t: Trial) -> None:
-    for mode in ("add", "gate"):
-        model, x = make(t.width, mode), t.batch()
+    for mode, model in {mode: make(t.width, mode) for mode in ("add", "gate")}.items():
+        x = t.batch()
         t.now(x=x, mode=mode)
         twin = copy.deepcopy(model.linear)
         expected = x + twin(x) if mode == "add" else x * twin(x).sigmoid()
@@ -91,7 +94,9 @@ def _test_plain_list(make: Any, t: Trial) -> None:
     depth = t.width - 1
     model, x = make(t.width, depth), t.batch()
     t.now(x=x, depth=depth)
-    advice = "Layers in a plain list are not trained or saved either, even on one GPU."
+    advice = (
+        "Torch must see `depth` different layers. Those in a plain list are never trained or saved."
+    )
     mistake = Mistake("layers not registered", advice)
     t.equal("the number of parameters", len(list(model.parameters())), 2 * depth, mistake)
     twins = [copy.deepcopy(m).cpu() for m in model.modules() if isinstance(m, nn.Linear)]
@@ -106,16 +111,18 @@ def _test_plain_list(make: Any, t: Trial) -> None:
 
 
 def _test_hooks(features_of: Any, t: Trial) -> None:
-    twin = _Stages(t.width)
+    twin = Stages(t.width)
     model = copy.deepcopy(twin).cuda()
-    wrapped = nn.DataParallel(model)
-    for name, rows in [("trunk", t.rows), ("trunk.0", t.gpus + 1)]:
+    in_order = list(range(t.gpus))
+    shuffled = [0, *in_order[:0:-1]]
+    for name, rows, ids in [("trunk", t.rows, in_order), ("trunk.0", t.gpus + 1, shuffled)]:
+        wrapped = nn.DataParallel(model, ids)
         x = t.batch(rows, t.width)
-        t.now(x=x, name=name)
+        t.now(x=x, device_ids=ids)
         expected = twin.get_submodule(name)(x)
-        model.stagger(len(x.chunk(t.gpus)))
+        model.stagger(ids[: len(x.chunk(t.gpus))])
         layer = model.get_submodule(name)
-        with t.parallel(layers(_Stages)):
+        with t.parallel(layers(Stages)):
             features = features_of(wrapped, layer, x.cuda())
         advice = "The rows are in the order in which the threads happened to finish."
         known = {Mistake("order of arrival", advice): torch.cat(expected.chunk(t.gpus)[::-1])}
@@ -230,7 +237,8 @@ LESSON = Lesson(
             hints=(
                 "The hook fires once in each replica, in any order. What tells you which replica "
                 "it is in?",
-                "Save each output under `output.device.index`, then sort, move and concatenate.",
+                "Save each output under `output.device.index`, then move and join them in the "
+                "order of `wrapped.device_ids`.",
             ),
         ),
     ),

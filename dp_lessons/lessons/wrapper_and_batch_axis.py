@@ -4,10 +4,12 @@ import copy
 import itertools
 import random
 from collections import OrderedDict
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from dp_lessons.exercises import Exercise, Lesson, Mistake, raises
 from dp_lessons.exercises.trial import Trial, layers
@@ -49,6 +51,20 @@ class Multilingual(nn.Module):
         return torch.stack([self.heads[languages[i]](row) for i, row in enumerate(x)])
 
 
+class _Visits(TorchFunctionMode):
+    """Notes every GPU on which the calling thread makes a tensor."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.gpus: set[int] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, Tensor) and result.is_cuda:
+            self.gpus.add(result.get_device())
+        return result
+
+
 def _test_checkpoints(load_weights: Any, t: Trial) -> None:
     def build(*names: str) -> nn.Module:
         names = names or ("stem", "se_module", "decoder")
@@ -66,11 +82,12 @@ def _test_checkpoints(load_weights: Any, t: Trial) -> None:
         t.close(
             "the output", t.call(model, x), source(x), otherwise=Mistake("loads nothing", advice)
         )
-    other = build("stem", "decoder").state_dict()
-    t.now("for another model's checkpoint", keys=list(other)[::2])
     advice = "A checkpoint that really does not fit must still be an error."
-    refused = raises(lambda: load_weights(build(), other))
-    t.require(refused, "nothing was raised", Mistake("not strict", advice))
+    for names in [("stem", "decoder"), ("stem", "neck", "decoder")]:
+        other = build(*names).state_dict()
+        t.now("for another model's checkpoint", keys=list(other)[::2])
+        refused = raises(partial(load_weights, build(), other))
+        t.require(refused, "nothing was raised", Mistake("not strict", advice))
 
 
 def _test_custom_method(embed_all: Any, t: Trial) -> None:
@@ -98,7 +115,8 @@ def _test_first_device(run_on: Any, t: Trial) -> None:
         expected = model(x)
         t.now(x=x, device_ids=device_ids)
         start = len(t.watch.runs)
-        with t.parallel(layers(Embedder)):
+        visits = _Visits()
+        with t.parallel(layers(Embedder)), visits:
             out = run_on(model, x, list(device_ids))
         t.close("the output", out, expected)
         advice = "Use the GPUs that you were given, in the order given."
@@ -106,6 +124,9 @@ def _test_first_device(run_on: Any, t: Trial) -> None:
         strayed = {run.gpu for run in t.watch.runs[start:]} - set(device_ids)
         t.require(not strayed, "a replica ran on a GPU outside device_ids", mistake)
         t.equal("the output's device", str(out.device), f"cuda:{device_ids[0]}", mistake)
+        advice = "A bare `.cuda()` goes to GPU 0, and even a short visit takes memory there."
+        clear = visits.gpus <= set(device_ids)
+        t.require(clear, "a tensor passed through another GPU", Mistake("visits GPU 0", advice))
 
 
 def _test_time_first(speak: Any, t: Trial) -> None:
