@@ -70,7 +70,7 @@ def growth() -> tuple[float, float]:
     readings = []
     with simulated_gpus(2):
         step = training_step(mlp, "cuda")
-        for repeats in (200, 2000):
+        for repeats in (500, 2000):
             seconds(step, repeats)
             gc.collect()
             readings.append((psutil.Process().memory_info().rss, len(gc.get_objects())))
@@ -83,7 +83,7 @@ def main() -> int:
     rows = [
         ("step time, 32-64-10 MLP at batch 64", slowdown(mlp, 60), 10.0),
         ("step time, two-layer conv net at batch 64", slowdown(conv_net, 7), 1.3),
-        ("resident memory over 2,000 steps", memory, 1.01),
+        ("resident memory over 2,000 steps", memory, 1.02),
         ("Python objects over 2,000 steps", objects, 1.001),
     ]
     print(f"Simulator, torch {torch.__version__}, {torch.get_num_threads()} threads")

@@ -80,7 +80,9 @@ def _broadcast_coalesced(
 def _packed_copy(tensor: Tensor) -> Tensor:
     """CUDA sends dense tensors in one flat buffer, so they arrive contiguous."""
     source = tensor.detach() if torch.is_grad_enabled() else tensor
-    return source.clone(memory_format=None if tensor.is_sparse else torch.contiguous_format)
+    if source.layout is not torch.strided or source.is_contiguous():
+        return source.clone()
+    return source.clone(memory_format=torch.contiguous_format)
 
 
 def _scatter(

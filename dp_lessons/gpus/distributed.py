@@ -21,8 +21,10 @@ from dp_lessons.gpus.patches import Patches
 from dp_lessons.gpus.state import CPU, device_name, machines, thread
 from dp_lessons.gpus.tags import gpu_of, tensors_in
 
-_COLLECTIVES = ("allreduce", "allgather", "all_gather", "alltoall", "all_to_all", "reduce")
-_COLLECTIVES += ("broadcast", "gather", "scatter")
+_COLLECTIVES = (
+    *("allreduce", "allgather", "all_gather", "alltoall", "all_to_all"),
+    *("reduce", "broadcast", "gather", "scatter"),
+)
 _POINT_TO_POINT = ("send", "recv")
 _NCCL_VERSION = (2, 27, 0)  # nominal: torch logs it, and enables features by it
 

@@ -19,8 +19,8 @@ Handler = Callable[[Any, Any, dict[str, Any]], Any]
 
 # Calls that do not depend on the device. Most are listed only to save time.
 _DEVICE_BLIND = {"__get__", "__set__", "__delete__", "_set_grad_enabled", "requires_grad_"}
-_DEVICE_BLIND |= {"dim", "size", "stride", "numel", "element_size", "storage_offset", "data_ptr"}
-_DEVICE_BLIND |= {"is_complex", "is_floating_point", "is_contiguous", "untyped_storage"}
+_DEVICE_BLIND |= {"dim", "size", "stride", "numel", "storage_offset", "data_ptr"}
+_DEVICE_BLIND |= {"is_floating_point", "is_contiguous", "untyped_storage"}
 _DEVICE_BLIND |= {"_has_compatible_shallow_copy_type"}
 _FROM_DATA = ("tensor", "as_tensor", "asarray")
 
@@ -32,7 +32,7 @@ def _written_in_python(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _handler_for(func: Any) -> Handler | None:
     name = getattr(func, "__name__", "").partition(".")[0]  # torch.ops names end in an overload
-    if name in _DEVICE_BLIND or getattr(func, "_qualified_op_name", "").startswith("profiler::"):
+    if name in _DEVICE_BLIND:
         return None
     # A Python method that shadows a C++ one would be handed back to us by its own super() call.
     shadows = getattr(Tensor, name, None) is func and name in vars(torch._C.TensorBase)
@@ -42,7 +42,7 @@ def _handler_for(func: Any) -> Handler | None:
         if name in _FROM_DATA or name.startswith("sparse_"):
             return moves.from_data
         return functools.partial(moves.construct, draws=metadata.is_random(name))
-    return operators.operator_named(name)
+    return operators.operator_named(name).handle
 
 
 class _Handlers(dict[Any, Handler | None]):

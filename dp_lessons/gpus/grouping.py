@@ -65,7 +65,7 @@ def _from_bucket(method: Callable[..., Any]) -> Callable[..., Any]:
 def install(patches: Patches) -> None:
     grouper = torch._C._group_tensors_by_device_and_dtype
     patches.replace(torch._C, _group_tensors_by_device_and_dtype=_by_device(grouper))
-    nested = torch.nested._nested  # type: ignore[attr-defined]
+    nested = torch.nested._nested
     patches.replace(nested, nested_tensor=_nested(nested.nested_tensor))
     if torch.distributed.is_available():  # what DDP hands to a communication hook
         bucket = torch.distributed.GradBucket

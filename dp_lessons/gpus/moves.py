@@ -49,7 +49,8 @@ class SendGradient:
 
 def _arrive(copy: Tensor, source: int, target: int) -> Tensor:
     """Put a fresh copy on its device, and have its gradient travel back."""
-    if (node := copy.grad_fn) is not None:
+    node: Any = copy.grad_fn
+    if node is not None:
         node.metadata[ARRIVES] = target
         node.register_hook(SendGradient(source, target))
     return place(copy, target)
@@ -99,10 +100,10 @@ def to(func: Any, args: Any, kwargs: Kwargs) -> Tensor:
             rest[0] = real
         else:
             kwargs = {**kwargs, "device": real}
-    if (target != CPU and tensor.is_meta) or (not tensor.is_cpu and first is None):
+    if tensor.is_meta:
         return _to(tensor, *rest, **kwargs)
     result = _transfer(tensor, target, *rest, **kwargs)
-    return place(result, CPU) if result.is_meta and result is not tensor else result
+    return place(result, CPU) if result.is_meta else result
 
 
 def cuda(func: Any, args: Any, kwargs: Kwargs) -> Tensor:
@@ -119,7 +120,7 @@ def cpu(func: Any, args: Any, kwargs: Kwargs) -> Tensor:
 
 
 def type_as(func: Any, args: Any, kwargs: Kwargs) -> Tensor:
-    tensor, other = (*args, *kwargs.values())
+    tensor, other = [*args, *kwargs.values()]
     return _transfer(tensor, gpu_of(other), other)
 
 

@@ -21,7 +21,7 @@ class Operator:
         self.name = name
         self.draws = metadata.is_random(name)
 
-    def __call__(self, func: Any, args: Any, kwargs: Kwargs) -> Any:
+    def handle(self, func: Any, args: Any, kwargs: Kwargs) -> Any:
         operands = tensors_in((*args, *kwargs.values()) if kwargs else args)
         if kwargs and (kwargs.get("device") is not None or kwargs.get("pin_memory")):
             return moves.create(

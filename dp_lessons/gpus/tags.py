@@ -63,7 +63,8 @@ def place(tensor: Tensor, index: int) -> Tensor:
 def settle(result: Any, index: int) -> None:
     """Put those tensors of a result that have no device yet on this one."""
     if isinstance(result, Tensor):
-        holder(result).__dict__.setdefault(TAG, index)
+        if not hasattr(storage := holder(result), TAG):
+            setattr(storage, TAG, index)
     elif isinstance(result, (tuple, list)):
         for item in result:
             settle(item, index)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import DisableTorchFunction
 
 from dp_lessons.gpus import hooks, moves
 from dp_lessons.gpus.errors import not_simulated
@@ -54,7 +55,7 @@ def legacy_type(func: Any, args: Any, kwargs: Kwargs) -> Any:
     tensor, source = args[0], gpu_of(args[0])
     wanted = args[1] if len(args) > 1 else kwargs.get("dtype")
     if wanted is None:
-        return func(tensor) if source == CPU else func(tensor).replace("torch.", "torch.cuda.")
+        return func(tensor) if source == CPU else f"torch.cuda{func(tensor)[5:]}"
     if isinstance(wanted, torch.dtype):
         return moves.to(func, (tensor, wanted), {})
     name = wanted if isinstance(wanted, str) else f"{wanted.__module__}.{wanted.__name__}"
@@ -104,8 +105,8 @@ def set_grad(func: Any, args: Any, kwargs: Kwargs) -> None:
 
 def get_grad(func: Any, args: Any, kwargs: Kwargs) -> Tensor | None:
     gradient = func(*args)
-    if gradient is not None and (index := gpu_of(args[0])) != CPU:
-        settle(gradient, index)
+    if gradient is not None and not hasattr(storage := holder(gradient), TAG):
+        setattr(storage, TAG, gpu_of(args[0]))
     return gradient
 
 
@@ -115,7 +116,7 @@ def set_data(func: Any, args: Any, kwargs: Kwargs) -> None:
     before = gpu_of(tensor)
     func(*args)
     if gpu_of(tensor) != before:
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             if tensor.is_leaf:
                 settle(tensor.grad, before)  # it stays behind
             hooks.follow(tensor)
@@ -138,7 +139,7 @@ def name_device(func: Any, args: Any, kwargs: Kwargs) -> Any:
         kwargs = {**kwargs, "device": f"cuda:{kwargs['device']}"}
     result = func(*args, **kwargs)
     if func is not torch.device and args and isinstance(args[0], Tensor):
-        return (device(Tensor.device.__get__, args[:1], {}), *result[1:])  # type: ignore[attr-defined]
+        return (device(Tensor.device.__get__, args[:1], {}), *result[1:])
     return result
 
 
@@ -166,7 +167,7 @@ HANDLERS = {
     Tensor.__dlpack__: export_pointer,
     vars(Tensor)["__cuda_array_interface__"].__get__: export_pointer,
     Tensor.register_hook: hooks.register_hook,
-    torch.get_device: get_device,  # type: ignore[attr-defined]
+    torch.get_device: get_device,
     torch.device: name_device,
     torch._C._nn._parse_to: name_device,
 }

@@ -68,7 +68,7 @@ def test_torch_is_restored_exactly(before, ending):
         assert snapshot() != before
         raise ending
     assert snapshot() == before and not torch.cuda.is_available()
-    with pytest.raises((AssertionError, RuntimeError), match="not compiled|NVIDIA|CUDA"):
+    with pytest.raises((AssertionError, RuntimeError), match=r"not compiled|NVIDIA|CUDA"):
         torch.ones(1).cuda()
 
 
