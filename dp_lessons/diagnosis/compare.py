@@ -135,8 +135,9 @@ def _candidates(
         if all(close(part, parts[0]) for part in parts):
             yield Match("repeated", parts[0])
         yield Match("sum", torch.stack(parts).sum(0))
-        if expected.is_floating_point() and len(rows) == len(parts) and sum(rows):
-            weighted = [part * (n / sum(rows)) for part, n in zip(parts, rows, strict=True)]
+        total: int = sum(rows)
+        if expected.is_floating_point() and len(rows) == len(parts) and total:
+            weighted = [part * (n / total) for part, n in zip(parts, rows, strict=True)]
             yield Match("mean", torch.stack(weighted).sum(0))
 
 

@@ -18,12 +18,14 @@ from dp_lessons.diagnosis.repairs import Repairs
 from dp_lessons.diagnosis.running import lent
 from dp_lessons.diagnosis.runs import Subject
 from dp_lessons.diagnosis.survey import Survey
+from dp_lessons.gpus.module_internals import registries
 from dp_lessons.tracing import Trace, trace
 from dp_lessons.tracing.reach import join, layers, walk
-from dp_lessons.tracing.values import tensors_in
+from dp_lessons.tracing.values import has_numbers, tensors_in
 
 USUAL_COUNTS = (2, 3, 4)
 MOST_GPUS = 8
+LARGE_MODEL = 10_000_000  # weights; four copies cost much and seldom show what three do not
 
 
 def diagnose(
@@ -38,7 +40,7 @@ def diagnose(
 
     `module` may be bare or already wrapped, and is run in the mode it is in, train or eval. It, the
     inputs, their gradients and the random generators are left as they were. `dim` is the batch
-    axis (by default the wrapper's, or 0); `gpus` the device counts to try (by default 2, 3 and 4).
+    axis (by default the wrapper's, or 0); `gpus` the device counts to try (by default 2 to 4).
     """
     args, kwargs = _checked_call(module, args, kwargs)
     if dim is None:
@@ -47,7 +49,7 @@ def diagnose(
     if dim and not any(-len(shape) <= dim < len(shape) for shape in shapes):
         raise ValueError(f"no tensor argument has a dim {dim} to split along")
     asked = _checked_counts(gpus) or _own_count(module)
-    usual = () if gpus is not None or _has_own_stages(module) else _usual_counts()
+    usual = () if gpus is not None or _has_own_stages(module) else _usual_counts(module)
     counts = tuple(dict.fromkeys((*asked, *usual))) or USUAL_COUNTS[:1]
     findings: list[Finding] = []
     tried: set[int] = set()
@@ -110,10 +112,13 @@ def _has_own_stages(module: nn.Module) -> bool:
     return len(module.device_ids) > 1 and type(module).scatter is not nn.DataParallel.scatter
 
 
-def _usual_counts() -> tuple[int, ...]:
+def _usual_counts(module: nn.Module) -> tuple[int, ...]:
     """With several real GPUs, use no more than there are: real and simulated ones do not mix."""
     real = 0 if devices.is_simulated() else torch.cuda.device_count()
-    return tuple(count for count in USUAL_COUNTS if real < 2 or count <= real)
+    tables = (registries(layer)["parameter"].values() for layer in layers(module).values())
+    weights = sum(w.numel() for table in tables for w in table if w is not None and has_numbers(w))
+    counts = USUAL_COUNTS[:-1] if weights > LARGE_MODEL else USUAL_COUNTS
+    return tuple(count for count in counts if real < 2 or count <= real)
 
 
 @contextmanager

@@ -21,7 +21,7 @@ from dp_lessons.tracing.sites import error_site
 class Investigation:
     """Repairs the run on `gpus` devices until it matches one device, or nothing more helps.
 
-    What does not depend on the number of GPUs is looked into only if `thorough`.
+    State, gradients and races are looked into only if `thorough`.
     """
 
     def __init__(self, lab: Lab, gpus: int, repairs: Repairs, thorough: bool) -> None:
@@ -51,8 +51,8 @@ class Investigation:
             return
         if run.distance:
             yield from mismatches.explain(self.lab, run)
-        yield from self._compare_state()
         if self.thorough:
+            yield from self._compare_state()
             yield from self._compare_gradients()
             yield from races.race_findings(self.lab, run)
 

@@ -20,7 +20,7 @@ from dp_lessons.diagnosis.dice import LoadedDice
 from dp_lessons.tracing.devices import DeviceWatch, is_in_place, on_device, op_name
 from dp_lessons.tracing.reach import Place, layers
 from dp_lessons.tracing.records import Site
-from dp_lessons.tracing.sites import current_site, model_frames
+from dp_lessons.tracing.sites import current_site, is_tool, model_frames
 from dp_lessons.tracing.values import map_tensors, tensors_in
 
 _FUNCTIONAL = ("input", "running_mean", "running_var", "weight", "bias", "training")
@@ -125,7 +125,8 @@ class Probe(DeviceWatch):
 
     def _running_layer(self) -> str:
         for frame in model_frames():
-            if frame.f_code.co_varnames[:1] == ("self",):
+            code = frame.f_code
+            if code.co_varnames[:1] == ("self",) and not is_tool(code.co_filename):
                 path = self._layers.get(id(frame.f_locals.get("self")))
                 if path is not None:
                     return path

@@ -57,6 +57,7 @@ class Repairs:
     plan: Plan = field(default_factory=Plan)
     evaluating: frozenset[str] = frozenset()  # layers put in eval mode
     double: bool = False
+    watch_weights: bool = True
 
 
 @dataclass
@@ -72,6 +73,7 @@ class Repairer:
     def __init__(self, wrapper: nn.DataParallel, repairs: Repairs) -> None:
         self.wrapper, self.module, self.repairs = wrapper, wrapper.module, repairs
         self.used: dict[RepairKey, str] = {}
+        self._undo = ExitStack()
         self.flattened = False  # whether gather was given a flat dict of the good outputs
 
     def use(self, kind: str, path: str, site: Site | None = None) -> bool:
@@ -82,7 +84,7 @@ class Repairer:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        with ExitStack() as stack:
+        with self._undo as stack:
             for name in ("scatter", "replicate", "gather"):
                 stack.enter_context(overriding(self.wrapper, name, getattr(self, f"_{name}")))
             overridden = [
@@ -143,6 +145,8 @@ class Repairer:
                     if "parameters" not in vars(layer):
                         for name in ("parameters", "named_parameters", "state_dict"):
                             vars(layer)[name] = _Listing(self, path, layer, name)
+                            # Else this cycle keeps the replica's weights until the next collection.
+                            self._undo.callback(vars(layer).pop, name, None)
         return replicas
 
     def _carry_attributes(self, path: str, original: nn.Module, replica: Any, index: int) -> None:

@@ -115,8 +115,8 @@ def in_parallel(
         given = _snapshot_of_arguments(subject.module, loan)
         for _ in range(calls):
             with repairer.applied(), overriding(subject.wrapper, "parallel_apply", start):
-                call = Call(subject.wrapper, loan.args, loan.kwargs, around)
-                call.run()
+                call = Call(subject.wrapper, loan.args, loan.kwargs, repairs.watch_weights)
+                call.run(around)
         run = ParallelRun(loan, call.error, gpus=gpus, call=call, repairer=repairer)
         run.probes, run.changes = dict(sorted(probes.items())), call.changes
         run.argument_changes = given.changes()

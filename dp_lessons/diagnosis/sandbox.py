@@ -161,7 +161,7 @@ class _StandIns:
             tensor = place.value
             if isinstance(tensor, torch.Tensor) and id(tensor) not in self._made:
                 moves = _belongs_on_gpu(place)
-                made = _stand_in(tensor, moves, double)
+                made = _stand_in(tensor, moves or place.registered, double)
                 if made.requires_grad:
                     self.trainable.setdefault(place.path, made)
                 if moves and not tensor.is_leaf:  # forward may change it in place

@@ -12,7 +12,7 @@ from dp_lessons.diagnosis.findings import Finding, finding
 from dp_lessons.diagnosis.lab import Lab
 from dp_lessons.diagnosis.runs import ParallelRun, Run
 from dp_lessons.diagnosis.wording import definition, shown
-from dp_lessons.tracing.changes import Change, shared_changes
+from dp_lessons.tracing.changes import Change, is_keyed_by_device, shared_changes
 from dp_lessons.tracing.reach import Place
 from dp_lessons.tracing.records import Site
 from dp_lessons.tracing.values import UNSET, clip, identical
@@ -157,11 +157,12 @@ class StateComparison:
         is_dict = isinstance(ours[0].place.value, dict) and ours[0].in_place
         entries = [change for change in ours if change.before is UNSET] if is_dict else []
         replicas = len(self.run.call.replicas)
-        if replicas > 1 and len(entries) == len(ours) - 1 == replicas * (len(theirs) - 1) > 0:
-            evidence = f"`{path}` gains {len(entries)} entries"
-            yield finding(
-                "per-replica-entries", path, f"{evidence} from {replicas} replicas.", site
-            )
+        one_each = (
+            replicas > 1 and len(entries) == len(ours) - 1 == replicas * (len(theirs) - 1) > 0
+        )
+        if one_each or is_keyed_by_device(path, ours):
+            evidence = f"Each of {replicas} replicas writes to `{path}` under keys of its own."
+            yield finding("per-replica-entries", path, evidence, site)
             return
         for change in ours:
             other = expected.get(change.place.path)

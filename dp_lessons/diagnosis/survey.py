@@ -69,10 +69,11 @@ class Survey:
             for found in investigation.findings():
                 is_mild = is_short and found.kind in _OF_SHORT_BATCHES
                 self._keep(replace(found, severity="note") if is_mild else found)
-            repairs = investigation.repairs
+            repairs = replace(investigation.repairs, watch_weights=False)
             if self._has_faults:
                 settled = not investigation.run.distance
                 self.faulty_on = self.faulty_on or gpus
+            del investigation  # its replicas, before the next ones are made
 
     def _on_one_device(self) -> Iterator[Finding]:
         """What can be said before DataParallel has run."""

@@ -1,5 +1,6 @@
 """What a call changed, on the original module and on each replica."""
 
+import re
 from collections import deque
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -9,10 +10,12 @@ import torch
 from torch import nn
 
 from dp_lessons.tracing.reach import Place, layers, own_slots, walk
-from dp_lessons.tracing.values import UNSET, has_numbers, identical
+from dp_lessons.tracing.values import UNSET, has_numbers, identical, tensors_in
+
+_LARGE = 1 << 15
 
 
-@dataclass
+@dataclass(eq=False)
 class Change:
     """A value before and after a call. `place` is where it is now, or was if it has gone."""
 
@@ -38,13 +41,18 @@ def frozen(value: Any) -> Any:
 
 
 class Snapshot:
-    """The state that a module, or any other object, can reach: to compare with later."""
+    """The state that a module, or any other object, can reach: to compare with later.
 
-    def __init__(self, root: Any) -> None:
-        self._root = root
+    Without `weights`, changes in place to parameters go unseen, which saves a copy of the model.
+    """
+
+    def __init__(self, root: Any, weights: bool = True) -> None:
+        self._root, self.weights = root, weights
         self.places = walk(root)
-        copies = {id(place.value): place.value for place in self.places}
-        self._copies = {key: frozen(value) for key, value in copies.items()}
+        self._copies = {
+            key: frozen(value) if weights or not isinstance(value, nn.Parameter) else value
+            for key, value in {id(place.value): place.value for place in self.places}.items()
+        }
         self.by_path = _by_path(self.places)
 
     def before(self, path: str) -> Any:
@@ -86,8 +94,23 @@ def _replaced(change: Change | None) -> bool:
 
 def _changed_in_place(before: Any, now: Any) -> bool:
     if isinstance(now, torch.Tensor | np.ndarray):
-        return not identical(before, now)
+        return not _unchanged(before, now)
     return type(now) in (list, dict, set, deque) and len(before) != len(now)
+
+
+def _unchanged(before: Any, now: Any) -> bool:
+    """A large weight whose rows all keep their sums is taken as unchanged, which saves a copy."""
+    if before is now:
+        return True
+    is_large = all(
+        isinstance(value, torch.Tensor) and has_numbers(value) and value.numel() > _LARGE
+        for value in (before, now)
+    )
+    if is_large and now.dim() > 1 and now.dtype == torch.float32 and before.shape == now.shape:
+        rest = tuple(range(1, now.dim()))
+        if identical(before.sum(rest), now.detach().sum(rest)):
+            return True
+    return identical(before, now)
 
 
 def attributes(replica: nn.Module) -> dict[str, Any]:
@@ -122,8 +145,9 @@ def _how_written(
     if old is not new:
         return "assigned" if isinstance(new, torch.Tensor) or not identical(old, new) else None
     place = original.by_path.get(path)
-    if place and place.registered and isinstance(new, torch.Tensor):
-        return None if identical(new, original.before(path)) else "in place"
+    watched = place and place.registered and (original.weights or place.kind != "parameter")
+    if watched and isinstance(new, torch.Tensor):
+        return None if _unchanged(original.before(path), new) else "in place"
     return None
 
 
@@ -136,3 +160,16 @@ def shared_changes(changes: dict[str, Change]) -> dict[str, list[Change]]:
             named = [first, *(place for place in rest if not place.path.endswith("]"))]
             groups.setdefault(named[-1].path, []).append(change)
     return groups
+
+
+def is_keyed_by_device(path: str, changes: list[Change]) -> bool:
+    """Whether each replica wrote under a key of its own in the shared container at `path`."""
+
+    def has_own_key(change: Change) -> bool:
+        keys = change.place.path.removeprefix(path)
+        indices = {tensor.device.index for tensor in tensors_in(change.after)}
+        return "cuda" in keys or any(re.search(rf"\b{index}\b", keys) for index in indices)
+
+    entries = [change for change in changes if change.place.path != path]
+    in_dict = all(isinstance(change.after, dict) for change in changes if change not in entries)
+    return in_dict and len(entries) > 1 and all(map(has_own_key, entries))

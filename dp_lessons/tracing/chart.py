@@ -167,15 +167,25 @@ def _pieces(trace: Trace, argument: Argument) -> Iterator[Cell | None]:
             yield Cell(piece.brief, "not split", "shared")
         else:
             stop, total = start + piece.shape[trace.dim], argument.value.shape[trace.dim]
-            rows = f"row {start}" if stop == start + 1 else f"rows {start} to {stop - 1}"
             if stop > total or stop == start:  # an overridden scatter handed out copies
                 yield Cell(piece.brief)
             else:
-                yield Cell(piece.brief, rows, part=(start, stop, total))
+                yield Cell(piece.brief, _span(trace.dim, start, stop), part=(start, stop, total))
             start = stop
     if argument.received:
-        for _ in trace.devices[len(argument.received) :]:
-            yield Cell("idle", tone="absent")
+        for spare in range(len(trace.devices) - len(argument.received)):
+            if argument.dropped_rows and not spare:
+                yield Cell(
+                    "dropped", _span(trace.dim, start, start + argument.dropped_rows), "absent"
+                )
+            else:
+                yield Cell("idle", tone="absent")
+
+
+def _span(dim: int, start: int, stop: int) -> str:
+    """As a slice, since the axis may hold time steps or layers rather than rows."""
+    before, after = (":, " * dim, "") if dim >= 0 else ("..., ", ", :" * (-1 - dim))
+    return f"slice [{before}{start}:{stop}{after}]"
 
 
 def _replicate_rows(trace: Trace) -> Iterator[Row]:

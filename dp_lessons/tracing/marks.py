@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from dp_lessons.tracing.changes import is_keyed_by_device, shared_changes
 from dp_lessons.tracing.devices import Clash
 from dp_lessons.tracing.observer import Call
 from dp_lessons.tracing.outputs import aligned, problem
 from dp_lessons.tracing.reach import Place
 from dp_lessons.tracing.records import Argument, Mark, Write
-from dp_lessons.tracing.values import argument_leaves, count, identical
+from dp_lessons.tracing.values import argument_leaves, count, has_numbers, identical
 
 _GATHER = {
     "structure": "The replicas returned different structures for {path}, so they cannot be joined.",
@@ -106,11 +107,12 @@ def _scatter_marks(call: Call, arguments: Sequence[Argument]) -> Iterator[Mark]:
             text = f"{path} ran out of rows, but other arguments still start a replica without it."
             yield Mark("scatter", path, text, idle)
         elif argument.dropped_rows:
+            shortest = min(split, key=lambda other: (other.value.shape or ())[call.dim])
             text = (
-                f"{count(argument.dropped_rows, 'row')} of {path} went nowhere: "
-                f"another argument could be cut into only {count(len(call.shards), 'piece')}."
+                f"{count(argument.dropped_rows, 'row')} of {path} went nowhere, because "
+                f"{shortest.path} could be cut into only {count(len(call.shards), 'piece')}."
             )
-            yield Mark("scatter", path, text)
+            yield Mark("scatter", path, text, (len(call.shards),))
     if len(call.shards) < 2 or not split:
         return
     shards = [argument_leaves(call.module, *shard) for shard in call.shards]
@@ -127,10 +129,13 @@ def _scatter_marks(call: Call, arguments: Sequence[Argument]) -> Iterator[Mark]:
 
 
 def _write_marks(call: Call, writes: Sequence[Write]) -> Iterator[Mark]:
+    shared = shared_changes(call.changes)
     for write in writes:
         if write.how == "shared":
-            if len(call.replicas) > 1:
-                text = f"All replicas write to the one {write.path}, in no fixed order."
+            if len(call.replicas) > 1 and not is_keyed_by_device(write.path, shared[write.path]):
+                text = (
+                    f"{write.path} is one object, and all replicas write to it in no fixed order."
+                )
                 yield Mark("apply", write.path, text)
         elif not write.survived and not _is_derived_weight(call, write.path):
             verb = "assigned" if write.how == "assigned" else "changed"
@@ -155,3 +160,10 @@ def _gather_marks(call: Call) -> Iterator[Mark]:
         if found and (call.error or type(call.wrapped).gather is torch.nn.DataParallel.gather):
             kind = f"of type {type(parts[0]).__name__}" if found == "not a tensor" else ""
             yield Mark("gather", path, _GATHER[found].format(path=path, type=kind))
+        elif spoilt := tuple(index for index, part in enumerate(parts) if _has_nan(part)):
+            text = f"{path} contains NaN on {len(spoilt)} of {count(len(parts), 'replica')}."
+            yield Mark("gather", path, text, spoilt)
+
+
+def _has_nan(part: object) -> bool:
+    return isinstance(part, torch.Tensor) and has_numbers(part) and bool(part.isnan().any())

@@ -1,7 +1,7 @@
 """Look on while a real `nn.DataParallel` runs, through the four methods it lets us override."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -46,12 +46,12 @@ def reachable(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) ->
 class Observed:
     """Stands in for a replica in `parallel_apply`, which keeps only the text of an exception."""
 
-    def __init__(self, call: "Call", index: int, replica: nn.Module) -> None:
-        self._call, self._index, self._replica = call, index, replica
+    def __init__(self, call: "Call", index: int, replica: nn.Module, around: Around) -> None:
+        self._call, self._index, self._replica, self._around = call, index, replica, around
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            with self._call.around(self._index):
+            with self._around(self._index):
                 result = call_model(self._replica, args, kwargs)
         except Exception as error:
             self._call.errors[self._index] = error
@@ -64,19 +64,16 @@ class Observed:
 
 
 class Call:
-    """One call of a DataParallel, with the live objects from each stage that it reached.
-
-    `around(index)` is entered on each replica's thread, around its forward.
-    """
+    """One call of a DataParallel, with the live objects from each stage that it reached."""
 
     def __init__(
         self,
         wrapped: nn.DataParallel,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        around: Around = lambda index: nullcontext(),
+        watch_weights: bool = True,
     ) -> None:
-        self.wrapped, self.args, self.kwargs, self.around = wrapped, args, kwargs, around
+        self.wrapped, self.args, self.kwargs = wrapped, args, kwargs
         self.module: nn.Module = wrapped.module
         self.dim: int = getattr(wrapped, "dim", 0)  # not set where there is no GPU
         self.stage: Stage = "replicate"  # forward checks the module's devices before it scatters
@@ -89,12 +86,19 @@ class Call:
         self.changes: dict[str, Change] = {}
         self.output: Any = None
         self.error: Exception | None = None
-        self.before = Snapshot(self.module)
+        self.before = Snapshot(self.module, watch_weights)
 
-    def run(self) -> "Call":
+    def run(self, around: Around) -> None:
+        """Make the call. `around(index)` is entered on each replica's thread, for its forward."""
+        stages: dict[str, Callable[..., Any]] = {
+            "scatter": self._scatter,
+            "replicate": self._replicate,
+            "parallel_apply": partial(self._parallel_apply, around),
+            "gather": self._gather,
+        }
         with ExitStack() as stack:
-            for name in ("scatter", "replicate", "parallel_apply", "gather"):
-                stack.enter_context(overriding(self.wrapped, name, getattr(self, f"_{name}")))
+            for name, method in stages.items():
+                stack.enter_context(overriding(self.wrapped, name, method))
             if not self.wrapped.device_ids:
                 self.stage = "apply"
             try:
@@ -107,7 +111,6 @@ class Call:
         made = {id(layer) for replica in self.replicas for layer in layers(replica).values()}
         changes = self.before.changes().items()
         self.changes = {path: change for path, change in changes if id(change.after) not in made}
-        return self
 
     @property
     def results(self) -> list[Any]:
@@ -132,9 +135,12 @@ class Call:
         self.held = [attributes(replica) for replica in replicas]
         return replicas
 
-    def _parallel_apply(self, apply: Callable[..., Any], replicas: Any, *a: Any, **k: Any) -> Any:
+    def _parallel_apply(
+        self, around: Around, apply: Callable[..., Any], replicas: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         self.stage = "apply"
-        return apply([Observed(self, i, replica) for i, replica in enumerate(replicas)], *a, **k)
+        observed = [Observed(self, i, replica, around) for i, replica in enumerate(replicas)]
+        return apply(observed, *args, **kwargs)
 
     def _gather(self, gather: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.stage = "gather"

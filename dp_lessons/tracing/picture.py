@@ -166,7 +166,7 @@ class _Drawing:
         self.canvas.text(
             centre, middle - 7 if cell.detail else middle, text, font, colour, "center"
         )
-        detail = _fit(cell.detail, SMALL.letters(width))
+        detail = _fit(cell.detail, SMALL.letters(width - 6))
         self.canvas.text(centre, middle + 8, detail, SMALL, RED if faulty else FAINT, "center")
 
     def part(self, part: tuple[int, int, int], x: float, height: float, colour: str) -> None:

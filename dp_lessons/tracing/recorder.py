@@ -38,9 +38,9 @@ def trace(wrapped: nn.DataParallel, /, *args: Any, **kwargs: Any) -> Trace:
         return watches.setdefault(index, DeviceWatch(index, home, call.places))
 
     # Some of torch's fast paths step aside for a function mode, so use one only where it helps.
-    call.around = watch if _has_loose_ends(call) else lambda index: nullcontext()
+    around = watch if _has_loose_ends(call) else lambda index: nullcontext()
     members = tuple(_loose_members(call))  # before forward can change them
-    call.run()
+    call.run(around)
     clashes = [clash for index in sorted(watches) for clash in watches[index].clashes]
     clashes = [clash for clash in clashes if clash.error in call.errors.values()]
     arguments, writes = tuple(_arguments(call)), tuple(_writes(call))

@@ -2,6 +2,7 @@
 
 import random
 import threading
+from collections import defaultdict
 
 import numpy as np
 import torch
@@ -66,6 +67,11 @@ def per_device_cache(self, x):
     if x.device not in self.cache:
         self.cache[x.device] = torch.arange(3.0, device=x.device)
     return self.fc(x) + self.cache[x.device]
+
+
+def kept_by_device(self, x):
+    self.seen[x.device].append(self.fc(x))
+    return self.seen[x.device][-1]
 
 
 def remembers_shape(self, x):
@@ -203,6 +209,7 @@ SOUND = {
     ),
     "rejection sampling": lambda: (Net(redraws), rows()),
     "cache for each device": lambda: (Net(per_device_cache, cache={}), rows()),
+    "features kept for each device": lambda: (Net(kept_by_device, seen=defaultdict(list)), rows()),
     "scratch attributes": lambda: (Net(remembers_shape), rows()),
     "moving average": lambda: (Net(moving_average, {"average": torch.zeros(3)}), rows()),
     "step counter": lambda: (Net(counts_steps, {"steps": torch.tensor(0)}), rows()),

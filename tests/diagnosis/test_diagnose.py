@@ -124,6 +124,20 @@ def test_a_module_wrapped_without_gpus():
     assert wrapped.device_ids == []
 
 
+def test_a_large_model_is_not_copied_four_times(monkeypatch):
+    monkeypatch.setattr("dp_lessons.diagnosis.entry.LARGE_MODEL", 10)
+    assert diagnose(nn.Linear(3, 3), (rows(),)).gpus == (2, 3)
+
+
+def test_a_diagnosis_that_breaks_down_is_not_ok():
+    class Unmovable(nn.ReLU):
+        def cuda(self, device=None):
+            raise OSError("no")
+
+    (found,) = diagnose(Unmovable(), (rows(),)).findings
+    assert (found.kind, found.code) == ("unexplained", 'raise OSError("no")')
+
+
 def test_dim_as_a_keyword():
     assert diagnose(nn.GRU(3, 2), rows(2, 4, 3), dim=1).ok
     assert not diagnose(nn.GRU(3, 2), rows(2, 4, 3)).ok

@@ -47,6 +47,8 @@ def test_dropped_rows_are_counted():
     assert result.output.shape == (8, 2)
     assert by_path(result.arguments)["x"].dropped_rows == 4
     assert [mark.path for mark in result.marks] == ["x", "weights[0]", "weights[1]"]
+    assert "!! dropped" in str(result)
+    assert "slice [8:12]" in str(result)
 
 
 def test_members_are_shared_copied_or_left_behind():
@@ -115,6 +117,25 @@ def test_failure_has_each_replica_and_the_users_line():
     assert "self.weight.fast" in result.failures[0].site.code
     assert "Caught AttributeError in replica 0" in str(result.error)
     assert (result.outputs, result.output) == ((), None)
+
+
+@pytest.mark.parametrize(
+    ("key", "marked"),
+    [(lambda x: x.device, False), (lambda x: x.device.index, False), (lambda x: "last", True)],
+)
+def test_a_shared_dict_is_a_fault_unless_keyed_by_device(key, marked):
+    def run(self, x):
+        self.seen[key(x)] = x
+        return x
+
+    module = Net(run, seen={})
+    for _ in range(2):  # the second call finds the keys there
+        assert bool(traced(module, (rows(),)).marks) is marked
+
+
+def test_nan_is_marked_on_its_replica():
+    (mark,) = traced(Net(lambda self, x: x.sqrt()), (torch.tensor([1.0, -1.0]),)).marks
+    assert (mark.path, mark.replicas) == ("output", (1,))
 
 
 def test_module_on_the_wrong_device_is_marked():
