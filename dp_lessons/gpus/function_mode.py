@@ -25,9 +25,8 @@ _DEVICE_BLIND |= {"_has_compatible_shallow_copy_type"}
 _FROM_DATA = ("tensor", "as_tensor", "asarray")
 
 
-def _written_in_python(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Marks a function whose body makes further calls to torch, which the mode must see too."""
-    raise NotImplementedError
+# In place of a handler: the function's body makes more calls to torch, which the mode must see too.
+_WRITTEN_IN_PYTHON: Any = object()
 
 
 def _handler_for(func: Any) -> Handler | None:
@@ -37,7 +36,7 @@ def _handler_for(func: Any) -> Handler | None:
     # A Python method that shadows a C++ one would be handed back to us by its own super() call.
     shadows = getattr(Tensor, name, None) is func and name in vars(torch._C.TensorBase)
     if isinstance(func, FunctionType) and not shadows:
-        return _written_in_python
+        return _WRITTEN_IN_PYTHON
     if func in _device_constructors():
         if name in _FROM_DATA or name.startswith("sparse_"):
             return moves.from_data
@@ -62,7 +61,7 @@ class FunctionMode(TorchFunctionMode):
             handler = _handlers[func]
             if handler is None or not machines:
                 return func(*args, **kwargs) if kwargs else func(*args)
-            if handler is not _written_in_python:
+            if handler is not _WRITTEN_IN_PYTHON:
                 return handler(func, args, kwargs or {})
             _push_on_torch_function_stack(self)  # a mode is off inside the call that it handles
             try:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 
-from dp_lessons.gpus import autocast, dispatch_mode, metadata, moves
+from dp_lessons.gpus import autocast, dispatch_mode, metadata, moves, rules
 from dp_lessons.gpus.moves import Kwargs
 from dp_lessons.gpus.state import CPU, device_name, thread
 from dp_lessons.gpus.tags import MIXED, common_device, gpu_of, place, settle, tensors_in
@@ -122,6 +122,22 @@ class Attention(Operator):
         return super().run_mixed(func, args, kwargs, operands)
 
 
+class SetItem(Operator):
+    """C++ may turn `x[mask] = 0` into `masked_fill_`, believing that both are on one device."""
+
+    def run_mixed(self, func: Any, args: Any, kwargs: Kwargs, operands: list[Tensor]) -> Any:
+        target, where, value = args
+
+        def fetch(index: Any) -> Any:
+            if not (isinstance(index, Tensor) and index.dtype == torch.bool):
+                return index
+            rules.check_index(gpu_of(index), gpu_of(target))
+            return moves.move(index, gpu_of(target))
+
+        where = tuple(map(fetch, where)) if isinstance(where, tuple) else fetch(where)
+        return super().run_mixed(func, (target, where, value), kwargs, operands)
+
+
 class Meshgrid(Operator):
     def run_mixed(self, func: Any, args: Any, kwargs: Kwargs, operands: list[Tensor]) -> Any:
         raise RuntimeError("meshgrid expects all tensors to have the same device")
@@ -140,6 +156,7 @@ _SPECIAL: dict[str, type[Operator]] = {
     **dict.fromkeys(("ctc_loss", "new_tensor"), FetchesOperands),
     "_pack_padded_sequence": PackSequence,
     "scaled_dot_product_attention": Attention,
+    "__setitem__": SetItem,
     "meshgrid": Meshgrid,
     "tensor_split": TensorSplit,
 }

@@ -1,5 +1,6 @@
 """A random number generator for each simulated GPU."""
 
+import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,11 @@ from dp_lessons.gpus.state import CPU, DEVICES, gpu_named, machines
 _HostGenerator = torch._C.Generator
 _lock = threading.RLock()
 _lent_to = CPU
+
+if hasattr(os, "register_at_fork"):  # never fork halfway through another thread's draw
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
 
 
 class _GeneratorType(type(_HostGenerator)):  # type: ignore[misc]
@@ -66,6 +72,8 @@ def draw(index: int, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     lock that keeps replicas out of each other's sequence.
     """
     global _lent_to
+    if kwargs.get("generator") is not None:
+        return func(*args, **kwargs)
     with _lock:
         if index in (CPU, _lent_to) or index >= machines[-1].count:
             return func(*args, **kwargs)

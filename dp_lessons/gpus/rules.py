@@ -100,13 +100,19 @@ def _where(op: Any, operands: list[Operand]) -> int:
     return _elementwise(op, operands, cpu_scalars=3)
 
 
-def _indexing(op: Any, operands: list[Operand]) -> int:
-    home = operands[0].device
-    if any(o.name == "indices" and o.device not in (CPU, home) for o in operands):
+def check_index(device: int, home: int) -> None:
+    if device not in (CPU, home):
         raise RuntimeError(
             "indices should be either on cpu or on the same device as the indexed tensor "
             f"({device_name(home)})"
         )
+
+
+def _indexing(op: Any, operands: list[Operand]) -> int:
+    home = operands[0].device
+    for operand in operands:
+        if operand.name == "indices":
+            check_index(operand.device, home)
     return _filling(op, [operand for operand in operands if operand.name != "indices"])
 
 

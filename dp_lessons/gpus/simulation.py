@@ -45,7 +45,7 @@ class Simulation:
     def __init__(self, count: int) -> None:
         self.machine = Machine(count)
         self._outer = thread.device, thread.streams
-        self._holds = False
+        self._holder: int | None = None  # the thread that this keeps in the simulation
 
     def start(self, outermost: bool = False) -> None:
         with _lock:
@@ -53,7 +53,7 @@ class Simulation:
             if not _patches:
                 for part in _PARTS:
                     part.install(_patches)
-            self._holds, thread.holds = True, thread.holds + 1
+            self._holder, thread.holds = threading.get_ident(), thread.holds + 1
             threads.set_mode(True)
             if machines[-1] is self.machine:
                 thread.device, thread.streams = 0, {}
@@ -68,8 +68,8 @@ class Simulation:
 
     def _undo(self) -> None:
         with _lock:
-            if self._holds:
-                self._holds, thread.holds = False, thread.holds - 1
+            if self._holder == threading.get_ident():
+                self._holder, thread.holds = None, thread.holds - 1
             if not thread.holds:
                 threads.set_mode(False)
             if machines[-1:] == [self.machine]:

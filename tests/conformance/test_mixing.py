@@ -74,6 +74,7 @@ REFUSED = {
     "cpu[gpu]": (lambda: ones(CPU, 2)[index(0, 1)],
                  "indices should be either on cpu or on the same device as the indexed tensor"),
     "gpu[other]": (lambda: ones(1, 2)[ones(0, 2) > 0], "as the indexed tensor (cuda:1)"),
+    "mask written": (lambda: assign(ones(1, 2), ones(0, 2) > 0, 0.0), "indexed tensor (cuda:1)"),
     "indexed value": (lambda: assign(ones(0, 2), index(0, 2), ones(CPU, 2)), found(GPU0, CPU)),
     "listed value": (lambda: assign(ones(CPU, 2), [0, 1], ones(0, 2)), found(GPU0, CPU)),
     "masked_fill": (lambda: ones(0, 2).masked_fill(ones(CPU, 2) > 0, 0),

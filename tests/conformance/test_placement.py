@@ -34,6 +34,7 @@ MAKERS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Sparse invariant")
 @pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
 def test_every_way_to_name_a_device(make):
     assert [make(name).device for name in (1, "cuda:1", GPU1, "cuda")] == [GPU1] * 3 + [GPU0]

@@ -44,6 +44,8 @@ def test_generators_belong_to_a_kind_of_device():
     twin = copy.deepcopy(generator)
     drawn = torch.rand(3, device="cuda", generator=generator)
     assert torch.equal(drawn, ones(0, 3).uniform_(generator=twin))
+    default = torch.cuda.default_generators[0]
+    assert not torch.equal(*(torch.rand(3, device=0, generator=default) for _ in range(2)))
     with raises(RuntimeError, "Expected a 'cpu' device type for generator but found 'cuda'"):
         torch.rand(3, generator=generator)
     with raises(RuntimeError, "Expected a 'cuda' device type for generator but found 'cpu'"):

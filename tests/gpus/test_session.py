@@ -32,7 +32,6 @@ PACKAGE = str(Path(package.__file__).parent)
 @pytest.fixture(autouse=True)
 def no_lasting_simulation(monkeypatch):
     monkeypatch.delenv("DP_LESSONS_GPUS", raising=False)
-    monkeypatch.setattr(torch.cuda, "device_count", torch.cuda.device_count)
     if torch.cuda.device_count():
         pytest.skip("these tests describe a machine without GPUs")
     yield
@@ -154,6 +153,14 @@ def test_threads_from_before_and_after():
                 older.submit(torch.ones, 1, device="cuda").result()
             assert newer.submit(lambda: torch.ones(1).cuda().is_cuda).result()
         assert newer.submit(lambda: (torch.ones(1) + 1).device.type).result() == "cpu"
+
+
+def test_use_gpus_from_a_second_thread_as_a_kernel_may():
+    with ThreadPoolExecutor(1) as other:
+        other.submit(use_gpus, 2).result()
+        use_gpus(3)
+        work()
+        assert other.submit(lambda: torch.ones(1).cuda(2).get_device()).result() == 2
 
 
 def test_replicas_leave_the_callers_thread_count_alone():
