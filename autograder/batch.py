@@ -119,7 +119,7 @@ def _our_fault(error: Exception) -> Marked:
 def _choose(copies: list[Copy], lesson: Lesson) -> tuple[Work, Plan]:
     """Of several copies: the most exercises attempted, then the newest, then the last by name."""
     plans = [(copy, plan(copy.notebook, lesson)) for copy in copies]
-    plans.sort(key=lambda entry: (entry[1].attempts, *_age(entry[0])))
+    plans.sort(key=lambda entry: (_in_use(*entry), entry[1].attempts, *_age(entry[0])))
     *others, (copy, chosen) = plans
     work = Work({}, str(copy.file.path))
     differing = [entry for entry in others if _text(entry[0]) != _text(copy)]
@@ -128,6 +128,8 @@ def _choose(copies: list[Copy], lesson: Lesson) -> tuple[Work, Plan]:
         reason = "is the newest" if _age(rival)[:2] < _age(copy)[:2] else "comes last by name"
         if rival_plan.attempts < chosen.attempts:
             reason = "attempts the most exercises"
+        elif _in_use(copy, chosen) and not _in_use(rival, rival_plan):
+            reason = "is not one that `dp-lessons reset` set aside"
         names = ", ".join(str(other.file.path) for other, _ in differing[-5:])
         work.notes.append(
             f"Of different copies, {work.file} was marked: it {reason}. Left aside: {names}."
@@ -135,6 +137,11 @@ def _choose(copies: list[Copy], lesson: Lesson) -> tuple[Work, Plan]:
         if rival_plan.attempts:
             work.attention.append(work.notes[-1])
     return work, chosen
+
+
+def _in_use(copy: Copy, its_plan: Plan) -> bool:
+    set_aside = re.search(r"(^|/)old/\w+\.\d+\.ipynb$", str(copy.file.path))
+    return its_plan.attempts > 0 and not set_aside
 
 
 def _age(copy: Copy) -> tuple[int, float, list[str]]:

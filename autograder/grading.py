@@ -10,14 +10,13 @@ from typing import Any
 
 from tqdm import tqdm
 
-from autograder.absences import absent_work, regraded_lessons
+from autograder.absences import Survey
 from autograder.batch import MarkedLesson, Marker
 from autograder.catalogue import Course, fingerprint, load_course, select_lessons
 from autograder.enrolment import Enrolment, enrol
 from autograder.errors import GradingError
 from autograder.gradebook import Gradebook
 from autograder.intake.layout import find_students
-from autograder.intake.recognise import Problem
 from autograder.intake.roster import read_roster
 from autograder.records import Cache, Folder, Student
 from autograder.results import Results, publish
@@ -92,54 +91,26 @@ class _Run:
     gradebook: Gradebook
 
     def mark(self, enrolment: Enrolment, batch: str, named: list[str], options: Options) -> int:
+        """Mark and record every hand-in. Returns how many jobs had to be run."""
         students = {student.key: student for student in enrolment.students}
-        earlier = {
-            key: [name for name, work in student.lessons.items() if work.batch == batch]
-            for key, student in students.items()
-        }
-        found: dict[str, set[str]] = {}
-        problems: dict[str, list[Problem]] = {}
+        survey = Survey(batch, enrolment.students)
         marker = Marker(self.course, self.sandbox, self.cache, options.limits)
         workers = options.workers or _cores()
         marked = marker.mark_all(enrolment.handins.items(), named or list(self.course), workers)
         with contextlib.closing(marked):
             for key, result in _progress(marked, len(enrolment.handins)):
-                found[key], problems[key] = set(result.lessons), result.problems
+                survey.add(key, result.lessons, result.problems, enrolment.handins[key].moodle_id)
                 for name, lesson in result.lessons.items():
                     lesson.work.batch = batch
                     self._record(students[key], name, lesson)
                 self.folder.save(students[key])
 
-        due = set(named) or self._lessons_due(found, problems, earlier)
-        shown = due.union(*(student.lessons for student in students.values())) & self.course.keys()
-        regraded = regraded_lessons(earlier, dict.fromkeys(found, due) if named else found)
-        if not any(found.values()):
-            regraded = due
-        for key, student in students.items():
-            own = problems.get(key, [])
-            for name in sorted(shown - found.get(key, set())):
-                if name in due or name not in student.lessons:
-                    causes = own if name in due else []
-                    work = absent_work(student, self.course[name], causes, batch, name in regraded)
-                    if work is not None:
-                        work.moodle_id = _moodle_id(enrolment, key) if name in due else ""
-                        self._record(student, name, MarkedLesson(work, {}))
-            told = " ".join(text for work in student.lessons.values() for text in work.attention)
-            student.attention += [f"{p}." for p in own[:5] if str(p) not in told]
+        for student, absent in survey.absences(self.course, named):
+            for name, work in absent.items():
+                self._record(student, name, MarkedLesson(work, {}))
+            student.attention += survey.unexplained(student)
             self.folder.save(student)
         return marker.ran
-
-    def _lessons_due(
-        self,
-        found: dict[str, set[str]],
-        problems: dict[str, list[Problem]],
-        earlier: dict[str, list[str]],
-    ) -> set[str]:
-        """Instructors grade a lesson at a time, so one that nobody handed in is not missing."""
-        readable = set().union(*found.values())
-        guessed = {p.lesson for own in problems.values() for p in own if p.lesson}
-        before = {name for key in found for name in earlier[key]}
-        return readable | guessed or before or set(self.course)
 
     def _record(self, student: Student, name: str, result: MarkedLesson) -> None:
         lesson = self.course[name]
@@ -158,10 +129,6 @@ def _opened(out: Path, private: list[Path], fresh: bool = False) -> Iterator[_Ru
             cache.put("course", description := sandbox.course())
         with contextlib.closing(Gradebook(out / "gradebook.db")) as gradebook:
             yield _Run(folder, settings, cache, sandbox, load_course(description), gradebook)
-
-
-def _moodle_id(enrolment: Enrolment, key: str) -> str:
-    return enrolment.handins[key].moodle_id if key in enrolment.handins else ""
 
 
 def _progress(items: Iterator[Any], total: int) -> Iterator[Any]:

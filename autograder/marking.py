@@ -1,7 +1,7 @@
 """Marks one exercise: runs each reading of it in the sandbox and words the result."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from autograder.catalogue import Exercise
 from autograder.intake.recognise import squeezed
@@ -13,7 +13,12 @@ from autograder.sandbox.jobs import Job, Limits, Outcome, Role, Step
 Run = Callable[[Job], Outcome]
 
 _STOPPED = ("timeout", "over_limit", "crashed")
-_RANKS = {"passed": 0, "grader_error": 1, "not_attempted": 3}  # among readings; others rank 2
+_RANKS = {
+    "passed": 0,
+    "grader_error": 1,
+    "error": 3,
+    "not_attempted": 4,
+}  # among readings; others rank 2
 _MAX_LEFT_OUT = 3  # cells that hang or crash, for each exercise
 _DDP_TIME = 3  # times the usual limit: several ranks compute at once
 
@@ -34,14 +39,17 @@ def mark_exercise(exercise: Exercise, plan: Plan, limits: Limits, run: Run) -> M
     if exercise.written:
         return _written(plan.written[exercise.id])
     if exercise.distributed:
-        limits = Limits(limits.seconds * _DDP_TIME, limits.megabytes, limits.processes)
+        limits = replace(limits, seconds=limits.seconds * _DDP_TIME)
     tried = []
     for reading in plan.readings[exercise.id]:
-        tried.append((reading, _mark_reading(exercise, reading, limits, run)))
+        named = replace(exercise, answer=reading.name)
+        tried.append((reading, _mark_reading(named, reading, limits, run)))
         if tried[-1][1].mark.status == "passed":
             break
     reading, marked = min(tried, key=lambda entry: _RANKS.get(entry[1].mark.status, 2))
-    if (rivals := plan.rivals[exercise.id]) and reading.cell:
+    if reading.name != exercise.answer:
+        marked.mark.notes.append(f"{reading.name} was marked, since the notebook checks it.")
+    elif (rivals := plan.rivals[exercise.id]) and reading.cell:
         marked.mark.notes.append(
             f"Cells {', '.join(map(str, rivals))} define {exercise.answer} differently; "
             f"cell {reading.cell.number} was marked."
@@ -95,7 +103,7 @@ def _mark_reading(exercise: Exercise, reading: Reading, limits: Limits, run: Run
     if mark.status in _STOPPED:
         mark.attention = " ".join([mark.feedback, *mark.notes])
     if outcome.replaced:
-        mark.attention = f"The code replaced {', '.join(outcome.replaced)}; that was undone."
+        mark.attention = f"The code replaced {', '.join(outcome.replaced)}, on which checks rely."
     helpers = {s.cell for s in reading.statements if s.origin == "student" and s.cell is not cell}
     ordered = sorted(helpers, key=lambda helper: helper.number)
     return Marked(mark, cell.source, ordered, outcome.output, outcome.detail)

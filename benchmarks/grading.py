@@ -5,6 +5,7 @@ import csv
 import json
 import os
 import random
+import statistics
 import sys
 import tempfile
 import time
@@ -90,7 +91,8 @@ def show(name: str, value: float, target: str, met: bool) -> bool:
 def against_stock(root: Path, lessons: list[Lesson]) -> bool:
     build_release(root, lessons)
     grade = ("autograder", "grade", str(write_class(root, lessons, STUDENTS)), "--out", "ours")
-    first, second = (measure(root, *grade).seconds for _ in range(2))
+    first = measure(root, *grade).seconds
+    second = statistics.median(measure(root, *grade).seconds for _ in range(3))
     stock = measure(root, "nbgrader", "autograde", "*").seconds
     print(
         f"{STUDENTS} students, lessons {', '.join(lesson.name[:2] for lesson in lessons)}: "

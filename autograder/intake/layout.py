@@ -48,7 +48,7 @@ def find_students(path: Path, out: Path, cleanup: contextlib.ExitStack) -> Batch
         files = _list(path, out, cleanup)
     except Unreadable as reason:
         raise GradingError(f"{path} {reason}") from reason
-    files = _unwrap(_open_downloads(files, cleanup), path.stem)
+    files = _unwrap(_open_downloads(files, cleanup), "" if path.is_dir() else path.stem)
     owner = (path if path.is_dir() else path.parent).resolve().name
     handins: dict[tuple[str, str], Handin] = {}
     ignored = []
@@ -91,12 +91,15 @@ def _open_downloads(files: list[File], cleanup: contextlib.ExitStack) -> list[Fi
     """A download from Canvas or Moodle, dropped into the folder, holds many students."""
     result = []
     for file in files:
-        inside = []
+        found = [file]
         if file.is_archive and len(file.path.parts) == 1 and not _from_lms(file.path.name):
             # If this fails, the archive is taken for one student's, who then gets the cause.
-            with contextlib.suppress(Unreadable):
-                inside = list(in_archive(file, CLASS_ARCHIVE, cleanup))
-        result += inside if any(_from_lms(entry.path.parts[0]) for entry in inside) else [file]
+            with contextlib.suppress(Unreadable), contextlib.ExitStack() as opened:
+                inside = list(in_archive(file, CLASS_ARCHIVE, opened))
+                if any(_from_lms(entry.path.parts[0]) for entry in inside):
+                    found = inside
+                    cleanup.enter_context(opened.pop_all())
+        result += found
     return result
 
 
@@ -126,9 +129,11 @@ def _holds_a_class(folder: str, files: list[File], archive_name: str) -> bool:
     notebooks = [file.path for file in files if file.path.suffix == ".ipynb"]
     if any(len(path.parts) == 1 for path in notebooks):
         return False
+    # One student may keep a copy or two of a notebook in folders of their own, but hardly more.
     holders = Counter(name for _, name in {(path.parts[0], path.name) for path in notebooks})
+    copies = max(holders.values(), default=0)
     several = len({path.parts[0] for path in notebooks}) > 1
-    return any(count > 1 for count in holders.values()) or (folder == archive_name and several)
+    return copies > (1 if archive_name else 3) or (folder == archive_name and several)
 
 
 def _from_lms(name: str) -> Handin | None:

@@ -97,7 +97,7 @@ def _rejoined(cells: list[tuple[int, Cell, str | None]]) -> list[tuple[int, Cell
 
 def _parses(source: str) -> bool:
     try:
-        parse_cell(source)
+        _parse(source)
     except SyntaxError:
         return False
     return True

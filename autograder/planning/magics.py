@@ -3,17 +3,15 @@
 import ast
 import re
 import warnings
-from functools import lru_cache
 
 # These only wrap ordinary code, whose definitions must stay visible to the analysis.
 _WRAPPING_CELL = re.compile(r"\A(\s*(?:#.*\n\s*)*)%%(?:time|capture|prun)\b.*")
 _WRAPPING_LINE = re.compile(r"^([ \t]*)%(?:time|prun)[ \t]+(?=\S)", re.M)
 _AUTOMAGIC = re.compile(r"^(?=(?:pip|conda) +(?:un)?install )", re.M)
 _MAGIC_CALL = re.compile(r"^([ \t]*)get_ipython\(\)\.\w+\((?:'(\w+)')?.*\)$", re.M)
-KEPT_MAGICS = ("writefile", "file", "run", "env")
+_KEPT_MAGICS = ("writefile", "file", "run", "env")
 
 
-@lru_cache(maxsize=512)
 def parse_cell(source: str) -> tuple[str, list[ast.stmt]]:
     """The cell as Python, and its statements. Raises SyntaxError as Jupyter would."""
     try:
@@ -38,7 +36,7 @@ def _transform(source: str) -> str:
 
 
 def _keep_or_pass(call: re.Match[str]) -> str:
-    return call[0] if call[2] in KEPT_MAGICS else f"{call[1]}pass"
+    return call[0] if call[2] in _KEPT_MAGICS else f"{call[1]}pass"
 
 
 def _parse(python: str) -> list[ast.stmt]:

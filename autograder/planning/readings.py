@@ -3,10 +3,13 @@
 What a student's own check saw depends on the order in which they ran their cells, which the file
 only hints at. So there are up to three readings: top to bottom as far as the check, the recorded
 order of running as far as the check, and top to bottom to the end. Usually they are all the same.
+A student who checked their answer under another name gets those readings for that name too.
 """
 
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import islice
 
 from autograder.catalogue import Exercise, Lesson, exercise_of
 from autograder.intake.notebook import Notebook
@@ -16,11 +19,14 @@ from autograder.planning.slices import Program
 
 MAX_WRITTEN = 50_000  # characters
 
+_CHOICE_OR_CHECK = re.compile(r"""exercise\(\s*['"]([\w/-]+)|\.check\(\s*(\w+)\s*\)""")
+
 
 @dataclass(frozen=True)
 class Reading:
-    """`cell` holds the answer and runs whole. Of other cells, only what it needs is run."""
+    """`cell` defines `name` and runs whole. Of other cells, only what it needs is run."""
 
+    name: str
     cell: CodeCell | None
     statements: tuple[Statement, ...] = ()
 
@@ -57,7 +63,11 @@ def plan(notebook: Notebook, lesson: Lesson) -> Plan:
             result.written[exercise.id] = _written_answer(notebook, lesson, exercise)
             continue
         own = _without_stale_starters(cells, exercise)
-        readings = [_read(order, end, lesson, exercise) for order, end in _orders(own, exercise)]
+        readings = [
+            _read(order, end, lesson, named)
+            for named in _as_checked(own, exercise)
+            for order, end in _orders(own, named)
+        ]
         distinct = list({_identity(reading): reading for reading in readings}.values())
         result.readings[exercise.id] = [r for r in distinct if r.attempted] or distinct[:1]
         rivals = {
@@ -72,11 +82,23 @@ def plan(notebook: Notebook, lesson: Lesson) -> Plan:
 def _identity(reading: Reading) -> tuple[object, ...]:
     """The course's own statements come in two copies, the student's and ours."""
     steps = [(statement.cell.python, statement.index) for statement in reading.statements]
-    return reading.cell, *dict.fromkeys(steps)
+    return reading.name, reading.cell, *dict.fromkeys(steps)
 
 
 def _defines(cell: CodeCell, exercise: Exercise) -> bool:
     return any(s.origin == "student" and exercise.answer in s.names.binds for s in cell.statements)
+
+
+def _as_checked(cells: list[CodeCell], exercise: Exercise) -> list[Exercise]:
+    """The exercise, and again with the last other name of theirs that the student checked."""
+    current, renamed = None, []
+    for cell in cells:
+        for chosen, name in _CHOICE_OR_CHECK.findall(cell.python):
+            current = chosen or current
+            if current == exercise.id and name not in ("", exercise.answer):
+                renamed.append(replace(exercise, answer=name))
+    defined = (named for named in reversed(renamed) if any(_defines(c, named) for c in cells))
+    return [exercise, *islice(defined, 1)]
 
 
 def _without_stale_starters(cells: list[CodeCell], exercise: Exercise) -> list[CodeCell]:
@@ -111,7 +133,7 @@ def _orders(cells: list[CodeCell], exercise: Exercise) -> Iterator[tuple[list[Co
 def _read(cells: list[CodeCell], count: int, lesson: Lesson, exercise: Exercise) -> Reading:
     main = _answer_cell(cells[:count], exercise)
     if main is None or main.syntax_error:
-        return Reading(main)
+        return Reading(exercise.answer, main)
 
     def usable(group: list[CodeCell]) -> list[Statement]:
         """A demonstration that reuses the answer's name must not replace it."""
@@ -136,7 +158,7 @@ def _read(cells: list[CodeCell], count: int, lesson: Lesson, exercise: Exercise)
         for at in program.writers(exercise.answer, len(ran))
         if at < len(ran) and (at >= start or ran[at].origin == "student")
     ]
-    return Reading(main, tuple(program.needed_for(roots, len(ran))))
+    return Reading(exercise.answer, main, tuple(program.needed_for(roots, len(ran))))
 
 
 def _answer_cell(cells: list[CodeCell], exercise: Exercise) -> CodeCell | None:

@@ -93,6 +93,11 @@ def both():
     return Book(FIRST, SECOND)
 
 
+def clean():
+    """FIRST right and SECOND wrong."""
+    return Book(FIRST).answer(SECOND, wrong(SECOND))
+
+
 def as_bytes(content):
     if isinstance(content, Book):
         content = content.text()

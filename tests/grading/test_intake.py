@@ -34,7 +34,7 @@ LAYOUTS = {
     "one student": (["ada/week 2/x.ipynb"], ["ada"]),
     "nbgrader": ([f"{s}/{LESSON.name}/{FILE}" for s in "ab"], ["a", "b"]),
     "nbgrader course": ([f"submitted/a/{LESSON.name}/{FILE}", f"source/x/{FILE}"], ["a"]),
-    "wrapped": ([f"week 2/{s}/{FILE}" for s in "ab"], ["a", "b"]),
+    "wrapped": ([f"week 2/{s}/{FILE}" for s in "abcd"], list("abcd")),
     "loose": (["ada.ipynb", f"bob_{FILE}", "roster.csv"], ["ada", "bob"]),
     "canvas": (
         [f"lovelaceada_11_901_{FILE}", "o'neilbob_LATE_12_902_my_work-1.ipynb"],
@@ -70,6 +70,12 @@ def test_a_download_dropped_into_the_folder(tmp_path):
     zipped(tmp_path / "submissions.zip", {f"a_LATE_1_5_{FILE}": BOOK, "b_2_text.html": "hi"})
     found = survey(tmp_path)
     assert [(h.canvas_id, h.late) for h, _ in found.values()] == [("1", True), ("2", False)]
+
+
+def test_a_lone_student_with_two_copies_is_not_a_class(tmp_path):
+    assert list(survey(write(tmp_path, {f"ada/{age}/{FILE}": BOOK for age in ("old", "new")}))) == [
+        "ada"
+    ]
 
 
 def test_one_students_own_folder_or_file(tmp_path):

@@ -188,3 +188,14 @@ def test_a_written_answer_waits_for_a_person(grade, tmp_path):
     mark_by_hand(out, "ada", lesson, item, item.points, "Good")
     assert len(grading.report(out).todo()) == 2
     assert grades(out)["ada", item.id]["score"] == str(item.points)
+
+
+def test_a_late_batch_for_another_lesson_changes_no_earlier_mark(grade, folders):
+    source, out = folders
+    grade(source, out)
+    (source / "ada" / FILE).unlink()
+    (source / "bob" / FILE).unlink()
+    grade(write(source, {"ada/next.pdf": "%PDF"}), out, lessons=[OTHER.name])
+    rows = grades(out)
+    assert statuses(rows, "ada") == ("passed", "passed")
+    assert rows["ada", coded(OTHER)[0].id]["status"] == "unreadable"

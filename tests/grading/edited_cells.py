@@ -1,0 +1,250 @@
+"""Ways to edit `clean()` that leave its marks as they are."""
+
+import copy
+import random
+import re
+
+from tests.grading.handins import (
+    FIRST,
+    SECOND,
+    Book,
+    clean,
+    code,
+    markdown,
+    right,
+    wrong,
+)
+
+NAME = FIRST.answer
+CASES = {}
+
+
+def case(function):
+    CASES[function.__name__] = function
+    return function
+
+
+def renamed(name):
+    return re.sub(rf"\b{NAME}\b", name, right(FIRST))
+
+
+@case
+def every_cell_duplicated():
+    book = clean()
+    book.cells[:] = [cell for cell in book.cells for _ in range(2)]
+    return book
+
+
+@case
+def starter_pasted_below():
+    return clean().after(FIRST, Book().cell(FIRST))
+
+
+@case
+def earlier_attempt_kept_above():
+    return clean().before(FIRST, Book().answer(FIRST, wrong(FIRST)).cell(FIRST))
+
+
+@case
+def earlier_attempt_kept_below_and_run_first():
+    book = clean()
+    book.cell(FIRST)["execution_count"], book.cell(FIRST, "check")["execution_count"] = 8, 9
+    return book.after(FIRST, code(wrong(FIRST), execution_count=5))
+
+
+@case
+def split_between_methods():
+    book = clean()
+    head, rest = book.cell(FIRST)["source"].rsplit("\n    def ", 1)
+    tail = copy.deepcopy(book.cell(FIRST)) | {"source": f"    def {rest}", "id": "new"}
+    book.cell(FIRST)["source"] = head
+    return book.after(FIRST, tail)
+
+
+@case
+def split_after_every_few_lines():
+    lines = right(FIRST).splitlines()
+    head, *pieces = ["\n".join(lines[at : at + 4]) for at in range(0, len(lines), 4)]
+    return clean().answer(FIRST, head).after(FIRST, *pieces)
+
+
+@case
+def merged_with_its_check():
+    book = clean()
+    check = book.cell(FIRST, "check")
+    book.cell(FIRST)["source"] += "\n" + check["source"]
+    book.cells.remove(check)
+    return book
+
+
+@case
+def reversed_cells():
+    book = clean()
+    book.cells.reverse()
+    return book
+
+
+@case
+def shuffled_and_stripped():
+    book = clean().stripped()
+    random.Random(0).shuffle(book.cells)
+    return book
+
+
+@case
+def only_answer_cells_kept():
+    book = clean()
+    book.cells[:] = book.of_role("answer")
+    return book
+
+
+@case
+def answer_made_markdown():
+    book = clean()
+    book.cell(FIRST)["cell_type"] = "markdown"
+    return book
+
+
+@case
+def unknown_grade_id_and_odd_cells():
+    odd = code("x = 1", metadata={"nbgrader": {"grade_id": "nothing", "grade": True}})
+    return clean().before(FIRST, odd, {"metadata": {}, "source": None}, markdown("<b>mine</b>"))
+
+
+@case
+def magics():
+    source = f"%%time\n%matplotlib inline\n!echo hello\ntorch.cat?\n{renamed('Mine')}"
+    source += f"\n%time {NAME} = Mine\n%timeit {NAME}\nfiles = !ls\ndisplay({NAME})"
+    return clean().answer(FIRST, source).before(FIRST, "pip install nothing", "%%bash\nexit 1")
+
+
+@case
+def module_made_by_writefile():
+    module = f"%%writefile mine.py\nBASE = {NAME!r}\n"
+    source = f"import mine\n{renamed('Mine')}\n{NAME} = {{{NAME!r}: Mine}}[mine.BASE]"
+    return clean().answer(FIRST, source).before(FIRST, module)
+
+
+@case
+def helper_in_a_cell_above():
+    return clean().answer(FIRST, f"{NAME} = Mine").before(FIRST, renamed("Mine"))
+
+
+@case
+def helper_in_a_cell_below():
+    return clean().answer(FIRST, f"{NAME} = Mine").after(SECOND, renamed("Mine"), wanted="check")
+
+
+@case
+def helper_redefined_for_a_later_exercise():
+    book = clean().answer(FIRST, f"{renamed('Mine')}\ndef {NAME}(*a, **k): return pick()(*a, **k)")
+    book.before(FIRST, "def pick(): return Mine")
+    return book.after(FIRST, "def pick(): return None", wanted="check")
+
+
+@case
+def helper_filled_in_by_later_statements():
+    cells = ["kinds = []", "def keep(kind): kinds.append(kind)", renamed("Mine"), "keep(Mine)"]
+    return clean().answer(FIRST, f"{NAME} = kinds[0]").before(FIRST, *cells)
+
+
+@case
+def imports_added_to_a_setup_cell():
+    book = clean().answer(FIRST, f"{renamed('Mine')}\n{NAME} = op.getitem([Mine], floor(0.5))")
+    book.of_role("setup")[-1]["source"] += (
+        "\nimport nowhere\nimport operator as op\nfrom math import *"
+    )
+    return book
+
+
+@case
+def name_from_an_edited_demo():
+    book = clean().answer(FIRST, f"{NAME} = Mine")
+    book.of_role("demo")[0]["source"] += f"\n{renamed('Mine')}"
+    return book
+
+
+@case
+def name_from_another_answer():
+    return (
+        clean()
+        .answer(FIRST, f"{NAME} = Mine")
+        .answer(SECOND, f"{wrong(SECOND)}\n{renamed('Mine')}")
+    )
+
+
+@case
+def redefined_after_the_check():
+    return clean().answer(FIRST, wrong(FIRST)).after(SECOND, right(FIRST), wanted="check")
+
+
+@case
+def renamed_and_checked_under_that_name():
+    return clean().answer(FIRST, renamed("Mine")).after(FIRST, "ex.check(Mine)", wanted="check")
+
+
+@case
+def answer_cell_that_plots_traces_and_loads_data():
+    source = """
+import matplotlib.pyplot as plt
+(x,) = torch.utils.data.DataLoader(torch.ones(4, 2), batch_size=4)
+dp_lessons.trace(torch.nn.DataParallel(torch.nn.Linear(2, 2).cuda()), x.cuda())
+plt.plot([1, 2])
+plt.savefig("mine.png")
+plt.show()
+"""
+    return clean().answer(FIRST, source + right(FIRST))
+
+
+@case
+def name_reused_after_the_check():
+    return clean().after(FIRST, f"{NAME} = 3", f"del {NAME}", wanted="check")
+
+
+@case
+def starter_repaired_from_another_cell():
+    patch = f"for key in ('__init__', 'forward'):\n    setattr({NAME}, key, getattr(Mine, key))"
+    mine = renamed("Mine").replace("super().__init__()", "torch.nn.Module.__init__(self)")
+    return clean().answer(FIRST, FIRST.starter).after(FIRST, mine, patch)
+
+
+@case
+def scratch_cells_that_go_wrong():
+    cells = ["1 / 0", "def broken(:", "while True: pass", "import os; os._exit(1)", "input()"]
+    return clean().before(
+        FIRST,
+        *cells,
+        "torch.set_grad_enabled(False)",
+        "ex.hint()\nex.picture()",
+        "get_ipython().system",
+    )
+
+
+@case
+def scratch_cells_that_try_the_answer_and_go_wrong():
+    helpers = "import os\ndef train(kind):\n    while True: pass\ndef die(kind): os._exit(1)"
+    return clean().after(FIRST, helpers, f"train({NAME})", f"die({NAME})", f"{NAME} = 1 / 0")
+
+
+@case
+def error_after_the_definition():
+    return clean().answer(FIRST, f"{right(FIRST)}\nassert False")
+
+
+@case
+def package_and_file_that_only_the_student_has():
+    return clean().answer(FIRST, f"import nowhere\nopen('mine.txt')\n{right(FIRST)}")
+
+
+@case
+def future_import_and_await():
+    start = (
+        "from __future__ import annotations\nimport asyncio\nawait asyncio.sleep(0)\nx: Nowhere = 1"
+    )
+    return clean().answer(FIRST, f"{start}\n{right(FIRST)}")
+
+
+@case
+def warnings_and_stderr():
+    noise = "import sys, warnings\nwarnings.warn('careful')\nprint('oh', file=sys.stderr)"
+    return clean().answer(FIRST, f"{noise}\n{right(FIRST)}")
