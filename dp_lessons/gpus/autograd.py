@@ -16,7 +16,7 @@ from torch.autograd.function import BackwardCFunction, Function
 from dp_lessons.gpus.errors import hide_own_frames
 from dp_lessons.gpus.moves import ARRIVES, move
 from dp_lessons.gpus.patches import Patches
-from dp_lessons.gpus.state import CPU, device_name
+from dp_lessons.gpus.state import CPU, device_name, mode_is_on
 from dp_lessons.gpus.tags import gpu_of, place, tag_of
 
 Devices = Sequence[int | None]
@@ -91,7 +91,10 @@ def _forward(original: Any) -> Any:
             for output in result if isinstance(result, tuple) else (result,):
                 node: Any = output.grad_fn if isinstance(output, Tensor) else None
                 if type(node) is cls._backward_cls:
-                    node._simulated_gpus = _devices(args), _devices(result)
+                    if mode_is_on():
+                        node._simulated_gpus = _devices(args), _devices(result)
+                    else:
+                        node._part_of_an_operator = True
                     break
         return result
 
@@ -114,6 +117,8 @@ def _backward(original: Callable[..., Any]) -> Callable[..., Any]:
     def apply(node: Any, *gradients: Any) -> Any:
         try:
             with DisableTorchFunction():
+                if hasattr(node, "_part_of_an_operator"):  # like its forward, it sees no devices
+                    return original(node, *gradients)
                 inputs, outputs = _noted_devices(node, gradients)
                 gradients = tuple(map(deliver, gradients, outputs))
             result = original(node, *gradients)

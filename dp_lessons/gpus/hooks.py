@@ -11,7 +11,7 @@ from torch._C import DisableTorchFunction
 from dp_lessons.gpus import moves
 from dp_lessons.gpus.autograd import deliver, gradient_device
 from dp_lessons.gpus.patches import Patches
-from dp_lessons.gpus.state import CPU, machines, thread
+from dp_lessons.gpus.state import CPU, machines, mode_is_on, thread
 from dp_lessons.gpus.tags import gpu_of, settle
 
 Hook = Callable[..., Any]
@@ -78,7 +78,7 @@ def _pack_hook(hook: Hook) -> Hook:
 
     def pack(tensor: Tensor) -> Any:
         mode = thread.mode
-        if mode is None or mode in torch.overrides._get_current_function_mode_stack():
+        if mode is None or mode_is_on():
             return hook(tensor)
         settle(tensor, thread.working_on)  # it may be a result, which has no device yet
         with mode:

@@ -35,6 +35,12 @@ machines: list[Machine] = []  # innermost last; empty when nothing is simulated
 thread = _ThreadState()
 
 
+def mode_is_on() -> bool:
+    """False inside an operator, where Python code sees every tensor on the CPU."""
+    depths = range(torch._C._len_torch_function_stack())
+    return thread.mode in map(torch._C._get_function_stack_at, depths)
+
+
 def device_name(index: int) -> str:
     return "cpu" if index < 0 else f"cuda:{index}"
 

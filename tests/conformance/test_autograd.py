@@ -60,6 +60,22 @@ def test_zeros_for_an_unused_output_are_on_its_device():
     assert Pair.seen == (GPU0, GPU0)
 
 
+def test_a_library_operator_with_its_own_derivative():
+    @torch.library.custom_op("conformance::square", mutates_args=())
+    def square(x: torch.Tensor) -> torch.Tensor:
+        return x * x
+
+    square.register_autograd(
+        lambda ctx, gradient: gradient * ctx.saved_tensors[0],
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(2 * inputs[0]),
+    )
+    x = leaf(1, 2)
+    y = square(x)
+    y.sum().backward()
+    assert y.device == x.grad.device == GPU1
+    assert_same(x.grad, 2 * x)
+
+
 @pytest.mark.parametrize(
     ("backward", "message"),
     [
