@@ -56,7 +56,7 @@ def gap(actual: torch.Tensor, expected: torch.Tensor) -> float:
     if not expected.numel():
         return 0.0
     size = expected.abs()
-    return float(((actual - expected).abs() / (size + size.mean() + 1e-30)).max())
+    return float(((actual - expected).abs() / (size + size.mean() + 1e-9)).max())
 
 
 def close(actual: Any, expected: Any) -> bool:

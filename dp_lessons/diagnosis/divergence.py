@@ -108,6 +108,6 @@ def _agrees(part: torch.Tensor, whole: torch.Tensor, rows: Rows) -> bool:
                 if own.numel() == part.numel():
                     candidates.append(own.flatten(axis, axis + 1))
     return any(
-        candidate.shape == part.shape and (close(part, candidate) or gap(part, candidate) < 1e-3)
+        candidate.shape == part.shape and (close(part, candidate) or gap(part, candidate) < 1e-4)
         for candidate in candidates
     )

@@ -112,7 +112,8 @@ def _restorers(holder: Any) -> Iterator[Callable[[], None]]:
         return
     if isinstance(holder, dict | list | set | deque):
         yield _contents(holder)
-    if is_record(holder) and isinstance(getattr(holder, "__dict__", None), dict):
+    has_state = isinstance(holder, nn.Module) or is_record(holder)
+    if has_state and isinstance(getattr(holder, "__dict__", None), dict):
         yield _contents(vars(holder))
     if isinstance(holder, type | FunctionType) or hasattr(type(holder), "__slots__"):
         yield partial(_restore_slots, holder, {slot.label: slot for slot in slots(holder)})

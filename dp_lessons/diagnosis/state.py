@@ -121,7 +121,7 @@ class StateComparison:
         owner = path.rpartition(".")[0]
         if owner in self.reference.probes[0].normalised and path not in self.reference.assigned_at:
             return  # covered by the note on batch statistics
-        if close(after, change.after):
+        if close(after, change.after) or _is_noise(after, change.after):
             return
         evidence = (
             f"One call takes `{path}` from {shown(change.before)} to {shown(change.after)} on one "
@@ -179,6 +179,11 @@ class StateComparison:
                 )
                 yield finding("shared-write", path, evidence, site)
                 return
+
+
+def _is_noise(actual: torch.Tensor, expected: torch.Tensor) -> bool:
+    """Whether both are zero but for rounding, like the mean of data that was just centred."""
+    return all(not value.numel() or float(value.abs().max()) < 1e-6 for value in (actual, expected))
 
 
 def _sized(actual: Any, expected: Any) -> bool:

@@ -23,6 +23,7 @@ from dp_lessons.tracing.sites import is_installed, is_tool, is_users
 from dp_lessons.tracing.values import PLAIN, UNSET, entries
 
 LARGEST_CONTAINER = 2000  # a vocabulary or a data set is not searched item by item
+_IMMUTABLE_TYPE = 1 << 8  # the flag of classes written in C
 _STDLIB_RECORDS = {"types", "argparse", "collections"}  # unlike locks, files and loggers
 
 
@@ -117,10 +118,9 @@ def own_slots(module: nn.Module) -> Iterator[Slot]:
 
 def is_record(value: Any) -> bool:
     """Whether an object's attributes are its state, and so safe to read and to put back."""
-    package = str(type(value).__module__).partition(".")[0]
     if isinstance(value, ModuleType | type):
         return False
-    return package in _STDLIB_RECORDS or package not in sys.stdlib_module_names
+    return type(value).__module__ in _STDLIB_RECORDS or not _is_stdlib_class(type(value))
 
 
 def field_slots(holder: Any) -> Iterator[Slot]:
@@ -182,9 +182,23 @@ def _is_own_file(file: str) -> bool:
     return is_users(file) and not is_installed(file)
 
 
+def _file_of(cls: type) -> str | None:
+    return getattr(sys.modules.get(cls.__module__), "__file__", None)
+
+
+def _is_stdlib_class(cls: type) -> bool:
+    """The name alone does not tell: `exec` puts classes in "builtins", and users write code.py."""
+    if str(cls.__module__).partition(".")[0] not in sys.stdlib_module_names:
+        return False
+    if file := _file_of(cls):
+        return not is_users(file)
+    is_listed = getattr(sys.modules.get(cls.__module__), cls.__name__, None) is cls
+    return is_listed or bool(cls.__flags__ & _IMMUTABLE_TYPE)
+
+
 def _is_users_class(cls: type) -> bool:
-    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
-    return _is_own_file(file) if file else cls.__module__ not in sys.stdlib_module_names
+    file = _file_of(cls)
+    return _is_own_file(file) if file else not _is_stdlib_class(cls)
 
 
 def layers(module: nn.Module) -> dict[str, nn.Module]:

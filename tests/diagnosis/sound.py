@@ -142,6 +142,10 @@ SOUND = {
     "group norm": lambda: (nn.GroupNorm(1, 3), images()),
     "layer norm": lambda: (nn.Sequential(nn.LayerNorm(3), nn.RMSNorm(3)), rows()),
     "hand-written norms": lambda: (nn.Sequential(InPlaceRenorm(), InPlaceRenorm()), images()),
+    "norm of centred data": lambda: (
+        nn.Sequential(InPlaceRenorm(), InPlaceRenorm(), InPlaceRenorm()),
+        rows(6, 3, 2, 2),
+    ),
     "dropout": lambda: (nn.Sequential(nn.Dropout(), nn.Dropout2d(), nn.AlphaDropout()), images()),
     "rrelu": lambda: (nn.Sequential(nn.Linear(3, 3), nn.RReLU()), rows()),
     "fractional pooling": lambda: (nn.FractionalMaxPool2d(2, output_size=2), images()),

@@ -87,6 +87,14 @@ def test_gpu_tensors_and_generators_are_left_as_they_were():
         torch.testing.assert_close(torch.cuda.get_rng_state_all(), state)
 
 
+@pytest.mark.parametrize("home", ["builtins", "__main__", "<run_path>"])
+def test_a_class_from_exec_or_a_notebook_is_restored_too(home):
+    module = type("Renorm", (forum.BatchRenorm,), {"__module__": home})()
+    lost = {path for _, path in faults(diagnose(module, forum.lost_buffers()[1]))}
+    assert lost == {"running_mean", "running_std", "r_max", "d_max"}
+    assert (module.training, module.r_max) == (True, 1.0)
+
+
 def test_a_lazy_module_stays_lazy():
     module = nn.LazyLinear(2)
     diagnose(module, (rows(),))
