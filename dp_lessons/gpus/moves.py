@@ -120,8 +120,8 @@ def cpu(func: Any, args: Any, kwargs: Kwargs) -> Tensor:
 
 
 def type_as(func: Any, args: Any, kwargs: Kwargs) -> Tensor:
-    tensor, other = [*args, *kwargs.values()]
-    return _transfer(tensor, gpu_of(other), other)
+    other = args[1] if len(args) > 1 else kwargs["other"]
+    return _transfer(args[0], gpu_of(other), other)
 
 
 def _default_device() -> torch.device | None:
