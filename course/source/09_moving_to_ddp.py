@@ -163,6 +163,8 @@ still_fails = {
 # torchrun --nproc-per-node 4 train.py
 # ```
 #
+# To try it on simulated GPUs, write `-m dp_lessons run train.py` in place of `train.py`.
+#
 # For several machines, run this on each, with its own `--node-rank`:
 #
 # ```
