@@ -80,7 +80,7 @@ def write_site(folder: Path, executed: dict[str, NotebookNode]) -> None:
     for name, notebook in pages.items():
         title = escape(notebook.cells[0].source.partition("\n")[0].removeprefix("# "))
         page, _ = exporter.from_notebook_node(notebook, {"metadata": {"name": title}})
-        page = re.sub(r'(href="\w+)\.ipynb"', r'\1.html"', page)
+        page = re.sub(r'href="(?:\.\./notebooks/)?(\w+)\.ipynb"', r'href="\1.html"', page)
         (folder / f"{name}.html").write_text(page, encoding="utf-8")
 
 

@@ -53,9 +53,7 @@ def test_the_solved_notebook_passes(lesson):
 @with_blanks
 def test_the_index_quotes_messages_that_its_lessons_really_show():
     index = (source_folder() / "symptoms.md").read_text(encoding="utf-8")
-    rows = re.findall(
-        r"^\| [^|]*?`(.+?)`.*\((\w+)\.ipynb\) \|$", index.split("## It runs")[0], re.M
-    )
+    rows = re.findall(r"^\| [^|]*?`(.+?)`.*/(\w+)\.ipynb\) \|$", index.split("## It runs")[0], re.M)
     shown = {lesson.name: text_of(blank(lesson)) for lesson in LESSONS}
     assert len(rows) >= 15
     assert [message for message, name in rows if message not in shown[name]] == []
