@@ -16,7 +16,7 @@ from dp_lessons.exercises.predictions import is_blank
 from dp_lessons.exercises.trial import Trial
 from dp_lessons.exercises.verdict import Case, Failure, Verdict
 from dp_lessons.exercises.watching import Intercepted, intercepting
-from dp_lessons.gpus import using_gpus
+from dp_lessons.gpus import RankTimeout, using_gpus
 
 if TYPE_CHECKING:
     from dp_lessons.exercises.definition import Exercise
@@ -83,7 +83,8 @@ def _attempt(exercise: "Exercise", answer: Any, trial: Trial) -> Failure | None:
             return failure
         except (Exception, SystemExit) as error:
             report = errors.summarise(error)
-            if isinstance(error, _OUR_FAULTS) and not report.lines:
+            ours = isinstance(error, _OUR_FAULTS) and not isinstance(error, RankTimeout)
+            if ours and not report.lines:
                 raise
             return _explain(exercise, report, trial)
     return None

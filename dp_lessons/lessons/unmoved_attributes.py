@@ -98,7 +98,7 @@ def _test_find_strays(find: Any, t: Trial) -> None:
     strays = {"0.scaling", "1.0.scaling"}
     number = random.randrange(100)
     one = torch.ones(1)
-    hiding = {
+    hiding: dict[str, Any] = {
         "mask": one,
         "list": [one, one + 1],
         "pair": (1, nn.Parameter(one)),
@@ -114,8 +114,9 @@ def _test_find_strays(find: Any, t: Trial) -> None:
 
     def report(subject: nn.Module, prefix: str) -> list[str]:
         result = find(subject)
-        names = list(result) if isinstance(result, Iterable) else [None]
-        t.require(all(isinstance(n, str) for n in names), "the result was not a list of names")
+        names = list(result) if isinstance(result, Iterable) else []
+        is_list = isinstance(result, Iterable) and all(isinstance(n, str) for n in names)
+        t.require(is_list, "the result was not a list of names")
         wanted = {prefix + name for name in strays}
         if extra := sorted(set(names) - wanted):
             inner_dicts = any(name.endswith(("parameters", "buffers")) for name in extra)

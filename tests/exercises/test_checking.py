@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+import time
 
 import pytest
 import torch
@@ -57,6 +58,15 @@ def test_a_broken_check_is_not_blamed_on_the_answer(ex):
     )
     with pytest.raises(NameError):
         broken.check(object())
+
+
+def test_a_rank_that_hangs_is_the_answers_fault():
+    item = dataclasses.replace(
+        dp_lessons.exercise("moving-to-ddp/metrics"),
+        test=lambda answer, trial: dp_lessons.launch(answer, 2, 600, timeout=1),
+    )
+    verdict = item.check(time.sleep)
+    assert (verdict.status, verdict.mistake) == ("failed", "a rank waits for ever")
 
 
 def test_a_hidden_failure_keeps_its_inputs_out_of_the_feedback(ex):
