@@ -1,6 +1,6 @@
 """Which threads are in the simulation. torch keeps its modes per thread."""
 
-import ctypes
+import contextlib
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch.utils._device import DeviceContext
 
+from dp_lessons.gpus import replicas
 from dp_lessons.gpus.function_mode import FunctionMode
 from dp_lessons.gpus.patches import Patches
-from dp_lessons.gpus.state import machines, thread
+from dp_lessons.gpus.state import thread
 
 _mode = FunctionMode()
 _C: Any = torch._C
@@ -27,27 +28,9 @@ def set_mode(on: bool) -> None:
     thread.mode = _mode if on else None
 
 
-def _thread_limiters() -> list[Callable[[int], Any]]:
-    """OpenMP's and MKL's limits for the calling thread alone; torch's own reaches further."""
-    library = ctypes.PyDLL(_C.__file__)
-    names = ("omp_set_num_threads", "MKL_Set_Num_Threads_Local")
-    return [getattr(library, name) for name in names if hasattr(library, name)]
-
-
-_limiters = _thread_limiters()
-
-
-def _share_cores() -> None:
-    """Replicas run side by side. With a full team of threads each, they only get in the way."""
-    if (cores := torch.get_num_threads()) > 1 and machines:
-        for limit in _limiters:
-            limit(max(1, cores // machines[-1].count))
-
-
 def _in_simulation(worker: threading.Thread) -> Callable[[], None]:
     run, own = worker.run, vars(worker).get("run")
-    target = getattr(worker, "_target", None)
-    is_replica = getattr(target, "__module__", None) == "torch.nn.parallel.parallel_apply"
+    share = replicas.running if replicas.is_replica(worker) else contextlib.nullcontext
 
     def run_with_mode() -> None:
         if own is None:
@@ -57,9 +40,8 @@ def _in_simulation(worker: threading.Thread) -> Callable[[], None]:
         thread.holds, thread.mode = 1, _mode
         _C._push_on_torch_function_stack(_mode)
         try:
-            if is_replica:
-                _share_cores()
-            run()
+            with share():
+                run()
         finally:
             _C._pop_torch_function_stack()  # or C++ would free it after Python has left the thread
 
@@ -73,6 +55,8 @@ def install(patches: Patches) -> None:
     def start(self: threading.Thread) -> None:
         if thread.holds and self.ident is None:
             self.run = _in_simulation(self)  # type: ignore[method-assign]
-        original(self)
+            if replicas.is_replica(self):
+                return replicas.start(self, original)
+        return original(self)
 
     patches.replace(threading.Thread, start=start)
