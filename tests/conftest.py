@@ -6,6 +6,14 @@ import pytest
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """No test may depend on which tests ran before it."""
+    import torch
+
+    torch.manual_seed(0)
+
+
 @pytest.fixture
 def course(tmp_path, monkeypatch):
     """A learner's fresh folder, as the working directory."""

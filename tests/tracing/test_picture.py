@@ -17,6 +17,8 @@ from tests.tracing import forum
 
 def crowded():
     body = nn.Sequential(*(nn.BatchNorm1d(3) for _ in range(40)))
+    for layer in body:
+        nn.init.ones_(layer.bias)  # or the next layer's mean can be exactly 0, and never move
     extras = [rows(7 if number == 13 else 12) for number in range(19)]
     return Net(lambda self, x, *more: [self.body(x)] * 9, body=body), (rows(12), *extras)
 
