@@ -95,7 +95,7 @@ def _require_unchanged(model: nn.Module, own: dict[str, Any], twins: Any, t: Tri
     saved = Mistake(
         "fast weights are saved", "A buffer can stay out of checkpoints: see lesson 01."
     )
-    t.equal("state_dict()'s keys", sorted(model.state_dict()), sorted(own), saved)
+    t.equal("the list of state_dict() keys", sorted(model.state_dict()), sorted(own), saved)
     for name, parameter in own.items():
         t.close(f"the model's own {name}", parameter, twins[name], otherwise=mistake)
 

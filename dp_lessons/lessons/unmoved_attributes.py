@@ -167,7 +167,10 @@ def _test_old_checkpoints(make: Any, t: Trial) -> None:
     advice = "The table can be a buffer and still stay out of `state_dict()`."
     keys = sorted(new.state_dict())
     t.equal(
-        "state_dict()'s keys", keys, sorted(old.state_dict()), Mistake("saves the table", advice)
+        "the list of state_dict() keys",
+        keys,
+        sorted(old.state_dict()),
+        Mistake("saves the table", advice),
     )
     t.now("after loading an old checkpoint", x=x)
     new.load_state_dict(old.state_dict())
