@@ -68,9 +68,20 @@ def _over_gloo(original: Callable[..., Any]) -> Callable[..., Any]:
             world.pg_map[group] = (asked, store)
             world.pg_backend_config[group] = str(dist.BackendConfig(asked))
             _groups[group] = _NcclGroup(takes_cpu_tensors="cpu:" in asked)
+            _wait_until_connected(store, group.rank(), group.size())
         return group, store
 
     return new_group
+
+
+def _wait_until_connected(store: Any, rank: int, size: int) -> None:
+    """Gloo connects at once, where NCCL waits for a collective. A rank with little to do could
+    be gone, and its sockets closed, while a slower one was still connecting."""
+    store.set(f"connected/{rank}", "")
+    store.wait([f"connected/{other}" for other in range(size)])
+    store.set(f"released/{rank}", "")
+    if rank == 0:  # it may host the store, so it leaves last
+        store.wait([f"released/{other}" for other in range(size)])
 
 
 def _connect(group: Any, nccl: _NcclGroup, index: int) -> None:

@@ -202,3 +202,26 @@ def test_freeing_ddp_after_its_group_does_not_deadlock():
         dist.destroy_process_group()
 
     assert launch(lambda: len([once() for _ in range(20)]), 2) == [20, 20]
+
+
+def test_no_rank_can_leave_while_another_is_still_connecting(tmp_path):
+    def join():
+        c10d = dist.distributed_c10d
+        gloo = c10d.ProcessGroupGloo
+
+        class Slow(type):
+            def __call__(cls, *args, **kwargs):
+                backend = gloo(*args, **kwargs)
+                time.sleep(0.5)
+                (tmp_path / "connected").touch()
+                return backend
+
+            def __instancecheck__(cls, value):
+                return isinstance(value, gloo)
+
+        if rank() == 2:
+            c10d.ProcessGroupGloo = Slow("SlowGloo", (), {})
+        dist.init_process_group("nccl")
+        return (tmp_path / "connected").exists()
+
+    assert launch(join, 3) == [True] * 3
