@@ -11,6 +11,7 @@ from dp_lessons.gpus.patches import Patches
 from dp_lessons.gpus.selftest import self_test
 from dp_lessons.gpus.simulation import Simulation
 from dp_lessons.gpus.state import MAX_GPUS, machines
+from dp_lessons.gpus.threads import prepare_autograd
 
 _process_wide: Simulation | None = None
 
@@ -117,6 +118,7 @@ def using_gpus(n: int) -> Iterator[None]:
         with simulated_gpus(n):
             yield
         return
+    prepare_autograd()  # grading forks on real GPUs too
     patches = Patches()
     try:
         patches.replace(torch.cuda, device_count=lambda: n)

@@ -28,6 +28,13 @@ def set_mode(on: bool) -> None:
     thread.mode = _mode if on else None
 
 
+def prepare_autograd() -> None:
+    """After a fork, torch rebuilds its autograd engine at first use, without a lock. If two
+    replicas get there at once the process crashes, so make that use before they start."""
+    engine: Any = torch.autograd.Variable._execution_engine
+    engine.is_checkpoint_valid()
+
+
 def _in_simulation(worker: threading.Thread) -> Callable[[], None]:
     run, own = worker.run, vars(worker).get("run")
     share = replicas.running if replicas.is_replica(worker) else contextlib.nullcontext
@@ -54,6 +61,7 @@ def install(patches: Patches) -> None:
 
     def start(self: threading.Thread) -> None:
         if thread.holds and self.ident is None:
+            prepare_autograd()
             self.run = _in_simulation(self)  # type: ignore[method-assign]
             if replicas.is_replica(self):
                 return replicas.start(self, original)
