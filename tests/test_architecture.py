@@ -1,4 +1,4 @@
-"""Imports point one way, and only `gpus` knows torch's private names."""
+"""Rules for the source as a whole, such as which part may import which."""
 
 import ast
 import subprocess
@@ -83,3 +83,18 @@ def test_only_gpus_touches_the_private_names_of_torch():
 def test_importing_the_package_does_not_import_torch(module):
     script = f"import sys, {module}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+def test_no_message_loses_its_end_at_a_line_break():
+    """Without brackets, the second line of a long string is a statement that does nothing."""
+    stranded = [
+        f"{path.relative_to(ROOT)}:{statement.lineno}"
+        for path in SOURCES
+        for node in nodes(path)
+        for _, block in ast.iter_fields(node)
+        if isinstance(block, list)
+        for statement in block[1:]
+        if isinstance(statement, ast.Expr)
+        and isinstance(statement.value, ast.Constant | ast.JoinedStr)
+    ]
+    assert stranded == []

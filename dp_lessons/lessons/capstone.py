@@ -96,8 +96,10 @@ def _test_repair(make: Any, t: Trial) -> None:
             model.eval().loss(wrapped, x.cuda(), labels.cuda(), gain.cuda())  # must change nothing
             logits = model.eval().logits(x.cuda(), gain.cuda())
             expected = twin.eval().logits(x, gain)
-        advice = "The loss was right, but the weights or the fade are not, after a step and a "
-        "validation loss."
+        advice = (
+            "The loss was right, but the weights or the fade are not, after a step and a "
+            "validation loss."
+        )
         t.close(
             "logits(x, gain)",
             logits,
