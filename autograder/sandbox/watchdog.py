@@ -17,7 +17,8 @@ _SUPERVISORS = 2  # processes of ours above the worker
 def kill_descendants(root: psutil.Process) -> None:
     """Kill everything below `root`, also what forks in the meantime."""
     with contextlib.suppress(psutil.NoSuchProcess):
-        while living := [child for child in root.children(recursive=True) if _alive(child)]:
+        # A scan misses the children of a process that ends during it. The next finds them adopted.
+        while living := _living_below(root) or _living_below(root):
             for child in living:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     child.kill()
@@ -28,6 +29,10 @@ def kill_tree(root: psutil.Process) -> None:
     kill_descendants(root)
     with contextlib.suppress(psutil.NoSuchProcess):
         root.kill()
+
+
+def _living_below(root: psutil.Process) -> list[psutil.Process]:
+    return [child for child in root.children(recursive=True) if _alive(child)]
 
 
 def _alive(process: psutil.Process) -> bool:

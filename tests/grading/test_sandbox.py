@@ -1,11 +1,13 @@
 """What student code can and cannot do, tried on files, sockets and processes made here."""
 
 import ast
+import signal
 import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -17,6 +19,7 @@ from autograder.planning.readings import plan
 from autograder.sandbox import paths, runner
 from autograder.sandbox.jobs import Job, Limits, Step
 from autograder.sandbox.runner import Sandbox
+from autograder.sandbox.watchdog import kill_descendants
 from tests.grading.handins import COURSE, FIRST, LESSON, Book, as_bytes, right
 
 pytestmark = [
@@ -150,6 +153,13 @@ def test_processes_are_capped_and_none_is_left(confined):
     assert (outcome.status, outcome.feedback) == ("over_limit", "started more than 8 processes")
     assert not error(confined, start)
     assert not [p for p in psutil.process_iter(["cmdline"]) if seconds in (p.info["cmdline"] or [])]
+
+
+def test_a_process_that_one_scan_misses_is_still_killed():
+    with psutil.Popen(["sleep", "60"]) as orphan:
+        scans = iter([[], [orphan]])  # as when its parent ends during the first
+        kill_descendants(SimpleNamespace(children=lambda recursive: next(scans, [])))
+        assert orphan.wait(timeout=10) == -signal.SIGKILL
 
 
 def test_memory_is_capped_across_processes(sandbox):
