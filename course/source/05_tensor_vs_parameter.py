@@ -49,7 +49,7 @@ with dp_lessons.expect_error(AttributeError):
 # Three facts to reason from. A gradient computed on GPU 1 has to travel back to your parameter, so
 # with gradients on, **all** the replicas' weights come out of one differentiable operation. With
 # gradients off there is no such need, and GPU 0 is simply handed your own tensors. And a module
-# registers, and a copy of a Parameter keeps, only what torch knows about.
+# registers only true Parameters, while a copy of one keeps only what torch knows about.
 
 # %% [markdown] task="tensor-vs-parameter/inspect"
 # A `ForumLinear` is replicated on 2 GPUs, with gradients on unless the line says otherwise. `True`

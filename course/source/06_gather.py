@@ -153,8 +153,8 @@ class Classifier(nn.Module):
 # %% [markdown]
 # ## Shapes that depend on the data
 #
-# To be joined along dimension 0, outputs must agree in every other dimension. **Predict:** this
-# model trims its shard to the longest sequence in it.
+# To be joined along dimension 0, outputs must agree in every other dimension. This model trims
+# its shard to the longest sequence in it. **Predict:** what happens to the sorted batch above?
 
 # %%
 trim = Returns(lambda shard: shard[:, : int(shard.sum(1).max())])

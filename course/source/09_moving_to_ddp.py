@@ -92,9 +92,8 @@ def train(model, batches):
 
 # %%
 for rank in (0, 1):
-    sampler = DistributedSampler(
-        range(8), num_replicas=2, rank=rank
-    )  # in a rank, it finds these out
+    # Inside a rank, the sampler finds out num_replicas and rank by itself.
+    sampler = DistributedSampler(range(8), num_replicas=2, rank=rank)
     print(f"rank {rank}: epoch 0 {list(sampler)}, epoch 1 {list(sampler)}")
 
 # %% [markdown] task="moving-to-ddp/sampler"
