@@ -19,12 +19,12 @@ from dp_lessons.diagnosis.running import lent
 from dp_lessons.diagnosis.runs import Subject
 from dp_lessons.diagnosis.survey import Survey
 from dp_lessons.gpus.module_internals import registries
+from dp_lessons.gpus.state import MAX_GPUS
 from dp_lessons.tracing import Trace, trace
 from dp_lessons.tracing.reach import join, layers, walk
 from dp_lessons.tracing.values import has_numbers, tensors_in
 
 USUAL_COUNTS = (2, 3, 4)
-MOST_GPUS = 8
 LARGE_MODEL = 10_000_000  # weights; four copies cost much and seldom show what three do not
 
 
@@ -95,8 +95,8 @@ def _checked_counts(gpus: int | Iterable[int] | None) -> tuple[int, ...]:
     if gpus is None:
         return ()
     counts = tuple(gpus) if isinstance(gpus, Iterable) else (gpus,)
-    if not counts or not all(isinstance(n, int) and 2 <= n <= MOST_GPUS for n in counts):
-        raise ValueError(f"gpus must be one or more counts from 2 to {MOST_GPUS}, not {gpus!r}")
+    if not counts or not all(isinstance(n, int) and 2 <= n <= MAX_GPUS for n in counts):
+        raise ValueError(f"gpus must be one or more counts from 2 to {MAX_GPUS}, not {gpus!r}")
     return counts
 
 

@@ -24,8 +24,8 @@ from dp_lessons.tracing.records import Site
 from dp_lessons.tracing.sites import current_site
 from dp_lessons.tracing.values import (
     argument_leaves,
-    entries,
     length,
+    map_entries,
     positional_names,
     with_items,
 )
@@ -127,10 +127,7 @@ class Repairer:
             pieces = _cut(value, share, self.repairs.plan.batch, len(ids))
             devices = [torch.device("cuda", index) for index in ids]
             return _Pieces([on_device(d, p) for d, p in zip(devices, pieces, strict=False)])
-        old = entries(value)
-        new = [self._share_out(item, path + label, ids) for label, item in old]
-        changed = any(after is not before for after, (_, before) in zip(new, old, strict=True))
-        return with_items(value, new) if changed else value
+        return map_entries(lambda label, item: self._share_out(item, path + label, ids), value)
 
     def _replicate(self, replicate: Callable[..., Any], module: nn.Module, ids: Any) -> Any:
         replicas = replicate(module, ids)
@@ -243,7 +240,4 @@ def sample_count(value: Any) -> int | None:
 def _pick(value: Any, index: int) -> Any:
     if isinstance(value, _Pieces):
         return value.values[index]
-    old = entries(value)
-    new = [_pick(item, index) for _, item in old]
-    changed = any(after is not before for after, (_, before) in zip(new, old, strict=True))
-    return with_items(value, new) if changed else value
+    return map_entries(lambda _, item: _pick(item, index), value)

@@ -21,7 +21,7 @@ from dp_lessons.diagnosis.turns import Turns
 from dp_lessons.tracing.changes import Snapshot
 from dp_lessons.tracing.observer import Call, overriding, reachable
 from dp_lessons.tracing.outputs import aligned, problem
-from dp_lessons.tracing.reach import layers
+from dp_lessons.tracing.reach import join, layers
 from dp_lessons.tracing.sites import call_model, current_site
 from dp_lessons.tracing.values import has_numbers, named_arguments, tensors_in
 
@@ -159,7 +159,7 @@ def _noting_assignments(module: nn.Module, run: Run) -> Iterator[None]:
 
     def noting(layer: nn.Module, name: str, value: Any) -> None:
         if id(layer) in paths:
-            run.assigned_at[f"{paths[id(layer)]}.{name}".lstrip(".")] = current_site()
+            run.assigned_at[join(paths[id(layer)], name)] = current_site()
         assign(layer, name, value)
 
     nn.Module.__setattr__ = noting  # type: ignore[method-assign, assignment]

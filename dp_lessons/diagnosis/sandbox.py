@@ -22,7 +22,7 @@ from torch.nn.utils.rnn import PackedSequence
 from dp_lessons.gpus.module_internals import hook_tables, registries
 from dp_lessons.tracing.observer import reachable
 from dp_lessons.tracing.reach import Place, Slot, is_record, slots, walk
-from dp_lessons.tracing.values import PLAIN, with_items
+from dp_lessons.tracing.values import PLAIN, map_entries
 
 
 @dataclass
@@ -179,9 +179,7 @@ class _StandIns:
         if isinstance(value, torch.Tensor):
             return self._made.get(id(value), value)
         if isinstance(value, tuple):
-            items = [self.swap(item) for item in value]
-            if any(new is not old for new, old in zip(items, value, strict=True)):
-                return with_items(value, items)
+            return map_entries(lambda _, item: self.swap(item), value)
         if type(value) is partial and (args := self.swap(value.args)) is not value.args:
             keywords = {name: self.swap(item) for name, item in value.keywords.items()}
             return partial(value.func, *args, **keywords)

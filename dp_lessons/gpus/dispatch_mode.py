@@ -8,19 +8,15 @@ from typing import Any
 
 import torch
 from torch._C import DisableTorchFunction
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from dp_lessons.gpus import random, rules
 from dp_lessons.gpus.errors import hide_own_frames
+from dp_lessons.gpus.module_internals import DispatchMode
 from dp_lessons.gpus.state import CPU
 from dp_lessons.gpus.tags import settle, tag_of, tensors_in
 
 
-class _Watcher(TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # the wrapper that this asks for costs a two-second import
-
+class _Watcher(DispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:

@@ -91,6 +91,14 @@ def with_items(container: Any, items: list[Any]) -> Any:
     return type(container)(items)
 
 
+def map_entries(change: Callable[[str, Any], Any], value: Any) -> Any:
+    """`value` with `change(label, item)` for each item; the same object if that changes none."""
+    old = entries(value)
+    new = [change(label, item) for label, item in old]
+    changed = any(after is not before for after, (_, before) in zip(new, old, strict=True))
+    return with_items(value, new) if changed else value
+
+
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value

@@ -3,7 +3,6 @@
 import inspect
 
 import pytest
-import torch
 
 from dp_lessons import diagnose, simulated_gpus
 from tests.diagnosis import faulty_calls, faulty_state
@@ -17,11 +16,6 @@ FAULTY = [
     for function in vars(file).values()
     if inspect.isfunction(function) and function.__module__ == file.__name__
 ]
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
 
 
 @pytest.mark.parametrize(
