@@ -117,7 +117,7 @@ def _our_fault(error: Exception) -> Marked:
 
 
 def _choose(copies: list[Copy], lesson: Lesson) -> tuple[Work, Plan]:
-    """Of several copies: the most exercises attempted, then the newest, then the last by name."""
+    """Prefer a copy in use, then most exercises attempted, then newest, then last by name."""
     plans = [(copy, plan(copy.notebook, lesson)) for copy in copies]
     plans.sort(key=lambda entry: (_in_use(*entry), entry[1].attempts, *_age(entry[0])))
     *others, (copy, chosen) = plans

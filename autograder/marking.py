@@ -13,12 +13,8 @@ from autograder.sandbox.jobs import Job, Limits, Outcome, Role, Step
 Run = Callable[[Job], Outcome]
 
 _STOPPED = ("timeout", "over_limit", "crashed")
-_RANKS = {
-    "passed": 0,
-    "grader_error": 1,
-    "error": 3,
-    "not_attempted": 4,
-}  # among readings; others rank 2
+# Of an exercise's readings, the lowest rank counts. Any other status ranks 2.
+_RANKS = {"passed": 0, "grader_error": 1, "error": 3, "not_attempted": 4}
 _MAX_LEFT_OUT = 3  # cells that hang or crash, for each exercise
 _DDP_TIME = 3  # times the usual limit: several ranks compute at once
 
