@@ -203,7 +203,6 @@ for step in range(6):
     loss = F.mse_loss(functional_call(net, weights, (x_seen,)), y_seen)
     grads = torch.autograd.grad(loss, list(weights.values()))
     weights = {name: w - 0.1 * g for (name, w), g in zip(weights.items(), grads, strict=True)}
-plt.ylim(-3, 3)
 plt.legend(loc="center left", bbox_to_anchor=(1, 0.5))
 plt.show()
 
