@@ -14,8 +14,11 @@ override DP_MAKE_SUBMISSIONS := $(value SUBMISSIONS)
 override DP_MAKE_OUT := $(value OUT)
 override DP_MAKE_ROSTER := $(value ROSTER)
 override DP_MAKE_LESSON := $(value LESSON)
+override DP_MAKE_LAYOUT := $(value LAYOUT)
+override DP_MAKE_ASSIGNMENT := $(value ASSIGNMENT)
 export DP_MAKE_SUBMISSIONS DP_MAKE_OUT DP_MAKE_ROSTER DP_MAKE_LESSON
-unexport SUBMISSIONS OUT ROSTER LESSON
+export DP_MAKE_LAYOUT DP_MAKE_ASSIGNMENT
+unexport SUBMISSIONS OUT ROSTER LESSON LAYOUT ASSIGNMENT
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
@@ -53,6 +56,7 @@ sample-class: $(READY) ## Write example submissions to build/sample-class/
 
 grade: $(READY) ## Grade [SUBMISSIONS=folder or zip] [OUT=folder] [ROSTER=csv] [LESSON=02]
 	"$(PYTHON)" -m autograder grade $(call named,OUT,--out=) $(call named,ROSTER,--roster=) \
+		$(call named,LAYOUT,--layout=) $(call named,ASSIGNMENT,--assignment=) \
 		$(call named,LESSON,--lesson=) $(call named,SUBMISSIONS,-- )
 
 formgrader: $(READY) ## Open the gradebook for manual marks [OUT=folder]

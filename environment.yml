@@ -14,6 +14,9 @@ dependencies:
   - cloudpickle>=3
   - psutil>=6
   - tqdm>=4.66
+  - beautifulsoup4>=4.12
+  - markdown-it-py>=3
+  - openpyxl>=3.1
   - make
   - pip
   - pip:

@@ -1,155 +1,175 @@
-"""Marks the hand-ins of one run, several exercises at a time and a few students in memory."""
+"""Marks one batch's hand-ins, a few students at a time, and decides what each one changes."""
 
-import re
 from collections import deque
-from collections.abc import Collection, Generator, Iterable
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass
 
-from autograder.catalogue import Course, Exercise, Lesson
+from autograder.catalogue import Course, LessonInfo
 from autograder.errors import GradingError
-from autograder.intake.layout import Handin, upload_number
-from autograder.intake.recognise import Copy, Problem, examine
-from autograder.marking import Marked, mark_exercise
-from autograder.planning.readings import Plan, plan
-from autograder.records import Cache, Mark, Work
-from autograder.sandbox.jobs import Job, Limits, Outcome
-from autograder.sandbox.runner import Sandbox, gpu_mode
+from autograder.intake.cells import CodeCell, code_cells
+from autograder.intake.choice import Choice, choose
+from autograder.intake.layout import Handin
+from autograder.intake.recognise import Problem, examine
+from autograder.marking.marker import Marker
+from autograder.marking.marks import Marked
+from autograder.marking.policy import Scope
+from autograder.results.notebooks import write_for_formgrader
+from autograder.store.folder import Folder
+from autograder.store.ledger import Ledger
+from autograder.store.records import Mark, Student, Work
 
 _AHEAD = 8  # students read ahead for each worker, so that one endless loop idles no core
+_MAX_CAUSES = 5
 
 
 @dataclass
-class MarkedLesson:
-    work: Work
-    marked: dict[str, Marked]
+class _Started:
+    student: Student
+    handin: Handin
+    problems: list[Problem]
+    choices: dict[str, Choice]
+    marking: dict[str, "Future[dict[str, Marked]]"]
 
 
 @dataclass
-class MarkedHandin:
-    lessons: dict[str, MarkedLesson] = field(default_factory=dict)
-    problems: list[Problem] = field(default_factory=list)
+class BatchRun:
+    course: Course
+    folder: Folder
+    ledger: Ledger
+    marker: Marker
+    scope: Scope
+    source: str  # the batch's path
+    run: int
+    replace: bool
+    moodle_lessons: list[str]  # those whose Moodle assignment this batch is
 
-
-@dataclass
-class _Pending:
-    key: str
-    result: MarkedHandin
-    futures: dict[tuple[str, str], "Future[Marked]"] = field(default_factory=dict)
-
-    def finish(self) -> tuple[str, MarkedHandin]:
-        for (lesson, exercise), future in self.futures.items():
-            marked = self.result.lessons[lesson].marked[exercise] = future.result()
-            self.result.lessons[lesson].work.marks[exercise] = marked.mark
-        return self.key, self.result
-
-
-class Marker:
-    """`ran` counts the jobs that the cache did not have."""
-
-    def __init__(self, course: Course, sandbox: Sandbox, cache: Cache, limits: Limits) -> None:
-        self._course, self._sandbox, self._cache, self._limits = course, sandbox, cache, limits
-        self.ran = 0
-
-    def mark_all(
-        self, handins: Iterable[tuple[str, Handin]], lessons: Collection[str], workers: int
-    ) -> Generator[tuple[str, MarkedHandin], None, None]:
-        """Yield each student's results, in the order given."""
+    def mark(
+        self, handins: list[tuple[Student, Handin]], workers: int
+    ) -> Generator[Student, None, None]:
+        """Yield each student once their marks are stored."""
         pool = ThreadPoolExecutor(workers)
-        pending: deque[_Pending] = deque()
+        waiting: deque[_Started] = deque()
         try:
-            for key, handin in handins:
-                pending.append(self._start(key, handin, lessons, pool))
-                if len(pending) > _AHEAD * workers:
-                    yield pending.popleft().finish()
-            while pending:
-                yield pending.popleft().finish()
+            for student, handin in handins:
+                waiting.append(self._start(student, handin, pool.submit))
+                if len(waiting) > _AHEAD * workers:
+                    yield self._finish(waiting.popleft())
+            while waiting:
+                yield self._finish(waiting.popleft())
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _start(
-        self, key: str, handin: Handin, lessons: Collection[str], pool: ThreadPoolExecutor
-    ) -> _Pending:
-        contents = examine(handin.files, self._course)
-        pending = _Pending(key, MarkedHandin(problems=contents.problems))
-        for name in (name for name in lessons if name in contents.copies):
-            lesson, copies = self._course[name], contents.copies[name]
-            try:
-                work, chosen = _choose(copies, lesson)
-            except Exception as error:
-                marked = {exercise.id: _our_fault(error) for exercise in lesson.exercises}
-                work = Work({k: v.mark for k, v in marked.items()}, str(copies[0].file.path))
-                pending.result.lessons[name] = MarkedLesson(work, marked)
-                continue
-            work.moodle_id = handin.moodle_id
-            if handin.late:
-                work.attention.append("Canvas marks this as late. No penalty was applied.")
-            for problem in contents.problems:
-                if problem.lesson == name:
-                    work.notes.append(f"{work.file} was marked; {problem}.")
-                    work.attention.append(work.notes[-1])
-            pending.result.lessons[name] = MarkedLesson(work, {})
-            for exercise in lesson.exercises:
-                pending.futures[name, exercise.id] = pool.submit(self._mark, exercise, chosen)
-        return pending
+    def withdraw(self, student: Student) -> None:
+        """For --replace: work that came from this path, and is no longer there, is missing."""
+        for name in self.scope.main:
+            if (work := student.lessons.get(name)) and work.batch == self.source:
+                self._store(student, name, Work.missing(self.course[name]))
+        self.folder.save(student)
 
-    def _mark(self, exercise: Exercise, chosen: Plan) -> Marked:
+    def _start(self, student: Student, handin: Handin, submit: Callable[..., Future]) -> _Started:
+        contents = examine(handin.files, self.course)
+        started = _Started(student, handin, contents.problems, {}, {})
+        for name in (name for name in self.course if name in contents.copies):
+            choice = started.choices[name] = choose(contents.copies[name], self.course[name])
+            wanted = name in self.scope.named or not self.scope.named
+            if wanted and (choice.attempts or name in self.scope.due):
+                files = contents.modules_beside(choice.copy)
+                started.marking[name] = submit(self._mark, choice, self.course[name], files)
+        return started
+
+    def _mark(self, choice: Choice, lesson: LessonInfo, files: dict[str, str]) -> dict[str, Marked]:
         try:
-            return mark_exercise(exercise, chosen, self._limits, self._run)
+            return self.marker.mark(choice.copy.notebook, lesson, files)
         except GradingError:
             raise
         except Exception as error:
-            return _our_fault(error)
+            return {item.id: Marked(Mark.our_fault(repr(error))) for item in lesson.exercises}
 
-    def _run(self, job: Job) -> Outcome:
-        key = gpu_mode() + job.to_json()
-        if (stored := self._cache.get(key)) is not None:
-            return Outcome(**stored)
-        self.ran += 1
-        outcome = self._sandbox.run(job)
-        if outcome.status != "grader_error":  # the next run should try again
-            self._cache.put(key, asdict(outcome))
-        return outcome
+    def _finish(self, started: _Started) -> Student:
+        student, unexplained = started.student, list(started.problems)
+        student.told, student.seen_in = [], self.run
+        for name in self.course:
+            causes = [problem for problem in started.problems if problem.lesson == name]
+            if name in started.marking:
+                self._take_notebook(started, name, causes)
+            elif name in self.scope.main or (causes and not self.scope.named):
+                causes = causes or [p for p in started.problems if p.lesson is None]
+                if not self._take_absence(student, name, causes):
+                    continue
+            else:
+                continue
+            unexplained = [problem for problem in unexplained if problem not in causes]
+        student.told += [f"{problem}." for problem in unexplained[:_MAX_CAUSES]]
+        student.told += self._wrong_lessons(started)
+        student.attention = [*started.handin.attention, *student.told]
+        self.folder.save(student)
+        return student
 
+    def _take_notebook(self, started: _Started, name: str, causes: list[Problem]) -> None:
+        student, handin, choice = started.student, started.handin, started.choices[name]
+        marked, file = started.marking[name].result(), str(choice.copy.file.path)
+        work = Work({id: each.mark for id, each in marked.items()}, file)
+        passed = any(mark.status == "passed" for mark in work.marks.values())
+        if not (passed or (choice.attempts and work.attempted)) and self._is_kept(student, name):
+            student.told.append(f"{file} is a blank {name}, so the earlier marks were kept.")
+            return
+        work.notes = [f"{file} was marked; {problem}." for problem in causes[:_MAX_CAUSES]]
+        work.attention = work.notes + [choice.note] * choice.contested
+        work.notes += filter(None, [choice.note, handin.group and f"The work of {handin.group}."])
+        if handin.late:
+            work.attention.append("Canvas marks this as late. No penalty was applied.")
+        if name in self.moodle_lessons:
+            work.moodle_id = handin.moodle_id
+        cells = code_cells(choice.copy.notebook, self.course[name])
+        self._store(student, name, work, marked, [c for c in cells if c.role == "own"])
 
-def _our_fault(error: Exception) -> Marked:
-    return Marked(Mark.our_fault(repr(error)))
+    def _take_absence(self, student: Student, name: str, causes: list[Problem]) -> bool:
+        """For a lesson with no readable notebook. Returns whether `causes` have been told."""
+        cause = "; ".join(map(str, causes[:_MAX_CAUSES]))
+        if name not in self.scope.due:
+            return False
+        if self._is_kept(student, name):
+            student.told += [f"{cause}, so the earlier marks for {name} were kept."] * bool(causes)
+        elif causes:
+            marks = {
+                item.id: Mark("unreadable", f"{cause}.") for item in self.course[name].exercises
+            }
+            self._store(student, name, Work(marks, attention=[f"Unreadable: {cause}."]))
+        elif self.replace and name in student.lessons:
+            self._store(student, name, Work.missing(self.course[name]))
+        return True
 
-
-def _choose(copies: list[Copy], lesson: Lesson) -> tuple[Work, Plan]:
-    """Prefer a copy in use, then most exercises attempted, then newest, then last by name."""
-    plans = [(copy, plan(copy.notebook, lesson)) for copy in copies]
-    plans.sort(key=lambda entry: (_in_use(*entry), entry[1].attempts, *_age(entry[0])))
-    *others, (copy, chosen) = plans
-    work = Work({}, str(copy.file.path))
-    differing = [entry for entry in others if _text(entry[0]) != _text(copy)]
-    if differing:
-        rival, rival_plan = differing[-1]
-        reason = "is the newest" if _age(rival)[:2] < _age(copy)[:2] else "comes last by name"
-        if rival_plan.attempts < chosen.attempts:
-            reason = "attempts the most exercises"
-        elif _in_use(copy, chosen) and not _in_use(rival, rival_plan):
-            reason = "is not one that `dp-lessons reset` set aside"
-        names = ", ".join(str(other.file.path) for other, _ in differing[-5:])
-        work.notes.append(
-            f"Of different copies, {work.file} was marked: it {reason}. Left aside: {names}."
+    def _is_kept(self, student: Student, name: str) -> bool:
+        """Whether there is earlier work that only a real resubmission may replace."""
+        earlier = student.lessons.get(name)
+        return bool(earlier and earlier.attempted) and not (
+            self.replace and name in self.scope.main
         )
-        if rival_plan.attempts:
-            work.attention.append(work.notes[-1])
-    return work, chosen
 
+    def _wrong_lessons(self, started: _Started) -> Iterator[str]:
+        scope, have = self.scope, started.student.lessons
+        lacks = [name for name in scope.main if name in scope.due and name not in started.choices]
+        lacks = [name for name in lacks if name not in have or not have[name].attempted]
+        for name, choice in started.choices.items():
+            what = f"{choice.copy.file.path} is {name}"
+            if lacks and name not in scope.main and (choice.attempts or len(started.choices) == 1):
+                fate = "It was marked as that." if name in started.marking else "It was not marked."
+                fate = "It does not count yet." if name not in scope.due else fate
+                yield f"Wrong lesson: {what}, and this hand-in was for {', '.join(lacks)}. {fate}"
+            elif choice.attempts and name in started.marking and name not in scope.due:
+                yield f"{what}, which the class has not been set. It does not count yet."
+            elif choice.attempts and name in scope.due and name not in have:
+                yield f"{what}, which was not marked: only {', '.join(scope.named)} was asked for."
 
-def _in_use(copy: Copy, its_plan: Plan) -> bool:
-    set_aside = re.search(r"(^|/)old/\w+\.\d+\.ipynb$", str(copy.file.path))
-    return its_plan.attempts > 0 and not set_aside
-
-
-def _age(copy: Copy) -> tuple[int, float, list[str]]:
-    """`lesson (2)` sorts after `lesson`, and before `lesson (10)`."""
-    words = re.findall(r"\d+|\D+", str(copy.file.path.with_suffix("")))
-    by_name = [word.zfill(12) if word.isdigit() else word for word in words]
-    return upload_number(copy.file), int(copy.file.modified), by_name
-
-
-def _text(copy: Copy) -> list[str]:
-    return [cell.source.strip() for cell in copy.notebook.cells if cell.source.strip()]
+    def _store(
+        self,
+        student: Student,
+        name: str,
+        work: Work,
+        marked: dict[str, Marked] | None = None,
+        own_cells: Sequence[CodeCell] = (),
+    ) -> None:
+        work.batch, marked = self.source, marked or {}
+        write_for_formgrader(self.folder, student, self.course[name], work, marked, own_cells)
+        self.ledger.record(student, name, work, {id: each.answer for id, each in marked.items()})

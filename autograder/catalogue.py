@@ -14,7 +14,7 @@ from autograder.errors import GradingError
 
 
 @dataclass(frozen=True)
-class Exercise:
+class ExerciseInfo:
     id: str
     title: str
     points: int
@@ -39,19 +39,23 @@ class Exercise:
 
 
 @dataclass(frozen=True, eq=False)
-class Lesson:
+class LessonInfo:
     name: str
     slug: str
     title: str
-    exercises: tuple[Exercise, ...]
+    exercises: tuple[ExerciseInfo, ...]
     notebook: dict[str, Any]  # as released, with each cell's source as one string
 
     @property
     def points(self) -> int:
         return sum(exercise.points for exercise in self.exercises)
 
+    def sources(self, wanted: str) -> list[str]:
+        """The text of each released cell with this role."""
+        return [cell["source"] for cell in self.notebook["cells"] if role(cell) == wanted]
 
-Course = dict[str, Lesson]
+
+Course = dict[str, LessonInfo]
 
 
 def role(cell: dict[str, Any]) -> str:
@@ -86,8 +90,10 @@ def load_course(description: dict[str, Any]) -> Course:
         for cell in lesson["notebook"]["cells"]:
             cell["source"] = "".join(cell["source"])
         ddp = any(fields["kind"] == "ddp" for fields in lesson["exercises"])
-        exercises = tuple(Exercise(**fields, distributed=ddp) for fields in lesson["exercises"])
-        course[name] = Lesson(name, lesson["slug"], lesson["title"], exercises, lesson["notebook"])
+        exercises = tuple(ExerciseInfo(**fields, distributed=ddp) for fields in lesson["exercises"])
+        course[name] = LessonInfo(
+            name, lesson["slug"], lesson["title"], exercises, lesson["notebook"]
+        )
     return course
 
 

@@ -3,13 +3,17 @@
 import argparse
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from autograder import upkeep
 from autograder.errors import GradingError
-from autograder.grading import Options, grade, report, say
-from autograder.records import Folder
+from autograder.grading import Options, grade, report
+from autograder.intake.layout import LAYOUTS
+from autograder.opened import say
 from autograder.results import Results
 from autograder.sandbox.jobs import Limits
+from autograder.store.folder import Folder
 
 SUBMISSIONS, GRADES = Path("submissions"), Path("grades")
 SAMPLE_CLASS, SAMPLE_GRADES = Path("build/sample-class"), Path("build/sample-grades")
@@ -40,8 +44,8 @@ def _parser() -> argparse.ArgumentParser:
         sub.set_defaults(handler=handler)
         return sub
 
-    def lessons(sub: argparse.ArgumentParser) -> None:
-        about = "a lesson's name or number; may be repeated (default: those handed in)"
+    def lessons(sub: argparse.ArgumentParser, default: str = "those handed in") -> None:
+        about = f"a lesson's name or number; may be repeated (default: {default})"
         sub.add_argument("--lesson", action="append", default=[], help=about)
 
     sub = command("release", _release, Path("build/nbgrader"))
@@ -53,21 +57,34 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument(
         "path", nargs="?", type=_path, help=f"a folder or zip (default: {SUBMISSIONS})"
     )
-    sub.add_argument("--roster", type=_path, help="a CSV file with names and ids")
+    sub.add_argument("--roster", type=_path, help="a CSV or .xlsx file with names and ids")
     lessons(sub)
     for flag, default, about in (
-        ("--timeout", Limits.seconds, "seconds for an answer's code, and again for its checks"),
-        ("--memory", Limits.megabytes, "megabytes for each exercise"),
+        ("--timeout", Limits.seconds, "seconds for each cell and each check"),
+        ("--memory", Limits.megabytes, "megabytes for each notebook"),
     ):
         sub.add_argument(
             flag, type=_positive, default=default, help=f"{about} (default: {default})"
         )
-    sub.add_argument("--jobs", type=_positive, help="exercises at a time (default: one a core)")
-    sub.add_argument("--fresh", action="store_true", help="run unchanged answers again too")
+    sub.add_argument("--jobs", type=_positive, help="notebooks at a time (default: one a core)")
+    sub.add_argument("--fresh", action="store_true", help="run unchanged notebooks again too")
+    layouts = "; ".join(f"{name}: {about}" for name, about in LAYOUTS.items())
+    sub.add_argument("--layout", choices=LAYOUTS, metavar="NAME", help=layouts)
+    about = "let absent, blank and unreadable files replace earlier work"
+    sub.add_argument("--replace", action="store_true", help=about)
+    sub.add_argument("--assignment", help="the Canvas assignment's name or id, for the upload")
 
     sub = command("formgrader", _formgrader, None)
     sub.add_argument("jupyter", nargs="*", help="options for Jupyter, after --")
     command("report", _report, None)
+    forget, settle = command("forget", _forget, None), command("settle", _settle, None)
+    for sub in (forget, settle):
+        lessons(sub, "all")
+        sub.add_argument("--student", action="append", default=[], help="may be repeated")
+    forget.add_argument("--undo", action="store_true", help="bring back what was forgotten")
+    settle.add_argument("items", nargs="*", metavar="ITEM", help="codes from the report")
+    settle.add_argument("--all", action="store_true", help="everything on the list")
+    command("restore", _restore, None)
     lessons(command("gradescope", _gradescope, Path("dist/gradescope.zip")))
     return parser
 
@@ -95,7 +112,7 @@ def _release(args: argparse.Namespace) -> None:
 
 def _sample_class(args: argparse.Namespace) -> None:
     """Write made-up submissions to try the grader on."""
-    from autograder.sample_class import STUDENTS, write_sample_class
+    from autograder.course.sample_class import STUDENTS, write_sample_class
 
     write_sample_class(args.out)
     print(f"Wrote {', '.join(STUDENTS)} to {args.out}.")
@@ -111,16 +128,25 @@ def _grade(args: argparse.Namespace) -> int:
         _sample_class(argparse.Namespace(out=path))
     limits = Limits(float(args.timeout), args.memory)
     options = Options(args.roster, args.lesson, limits, args.jobs, args.fresh)
+    options = replace(options, layout=args.layout, replace=args.replace, assignment=args.assignment)
     results = grade(path, out, options)
-    print(f"Ran {results.ran} answers. Blank ones, and ones run before, need no run.")
+    print(f"Ran {results.ran} notebooks. Blank ones, and ones run before, need no run.")
+    for sheet, marks in results.lowered(results.term.runs):
+        _show(f"Lowered for {sheet.student.key}: {marks}.")
+    for sheet in (s for s in results.sheets if s.student.seen_in == results.term.runs):
+        for text in sheet.student.told:
+            _show(f"{sheet.student.key}: {text}")
+    for note in results.term.notes:
+        _show(note)
     return _summarise(results, out)
 
 
 def _formgrader(args: argparse.Namespace) -> int:
     """Open the gradebook in Formgrader, for manual marks and comments."""
-    from autograder.formgrader import serve
+    from autograder.results.formgrader import serve
 
     out = _graded_folder(args.out)
+    report(out)  # refuses a damaged gradebook, and brings Formgrader's settings up to date
     status = serve(out, args.jupyter)
     return _summarise(report(out), out) or status
 
@@ -131,10 +157,34 @@ def _report(args: argparse.Namespace) -> int:
     return _summarise(report(out), out)
 
 
+def _forget(args: argparse.Namespace) -> int:
+    """Take a lesson, a student, or one student's lesson out of the results."""
+    out = _graded_folder(args.out)
+    results = upkeep.forget(out, args.lesson, args.student, args.undo)
+    print("Brought back." if args.undo else "Forgotten. Add --undo to the command to go back.")
+    return _summarise(results, out)
+
+
+def _settle(args: argparse.Namespace) -> int:
+    """Take items that you have dealt with off the report's "Needs a person"."""
+    if not (args.items or args.lesson or args.student or args.all):
+        raise GradingError(
+            "say what to settle: codes from the report, --lesson, --student or --all"
+        )
+    out = _graded_folder(args.out)
+    return _summarise(upkeep.settle(out, args.items, args.lesson, args.student), out)
+
+
+def _restore(args: argparse.Namespace) -> int:
+    """Replace a damaged gradebook with the copy that the last command made."""
+    out = _graded_folder(args.out)
+    return _summarise(upkeep.restore(out), out)
+
+
 def _gradescope(args: argparse.Namespace) -> None:
     """Build an autograder zip for Gradescope."""
     from autograder.catalogue import describe_course, load_course, select_lessons
-    from autograder.gradescope import build_autograder
+    from autograder.course.gradescope import build_autograder
 
     build_autograder(args.out, select_lessons(load_course(describe_course()), args.lesson))
     print(f"Wrote {args.out}.")
@@ -147,8 +197,20 @@ def _graded_folder(named: Path | None) -> Path:
     raise GradingError(f"nothing has been graded into {named or GRADES}")
 
 
+def _show(text: str) -> None:
+    """Names of students and files may hold characters that a terminal would obey."""
+    print("".join(character if character.isprintable() else " " for character in text))
+
+
 def _summarise(results: Results, out: Path) -> int:
-    names = ", ".join(lesson.name[:2] for lesson in results.lessons)
+    for note in results.upload_notes:
+        _show(note)
+    for name, count in sorted(results.uncounted.items()):
+        print(
+            f"{name} does not count, since only {count} of the class handed it in. To make it "
+            f"count, grade it with --lesson {name[:2]}."
+        )
+    names = ", ".join(lesson.name[:2] for lesson in results.lessons) or "none"
     print(f"Students: {len(results.sheets)}. Lessons: {names}. Marks: {out / 'grades.csv'}")
     print(f"Needing a person: {len(results.todo())}. See {out / 'report.html'}")
     faults = sum(score.status == "grader_error" for _, _, score in results.scores())

@@ -1,76 +1,14 @@
-"""Builds an autograder for Gradescope, and is that autograder: Gradescope runs this module."""
+"""The autograder that Gradescope runs. `course.gradescope` builds the zip file that holds it."""
 
 import json
-import shlex
 import sys
 import tempfile
-import zipfile
-from collections.abc import Iterator, Sequence
-from importlib.metadata import version
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import dp_lessons
+from autograder.errors import LessonAbsent
 from autograder.grading import Options, grade
-from autograder.results import Results
-
-_REQUIRED = (
-    *("torch", "numpy", "matplotlib", "ipython", "cloudpickle"),
-    *("psutil", "jinja2", "tqdm", "filelock"),
-)
-_LEFT_OUT = {"fixes", "answers", "course", "_notebooks", "__pycache__"}
-
-_SETUP = """\
-#!/usr/bin/env bash
-# Gradescope runs this once, to build its image, whose own Python may be too old.
-set -euo pipefail
-apt-get update
-apt-get install -y python3-venv
-python3 -m venv /autograder/uv
-/autograder/uv/bin/pip install uv
-/autograder/uv/bin/uv venv --python {python} /autograder/venv
-/autograder/uv/bin/uv pip install --python /autograder/venv --torch-backend cpu \\
-    --compile-bytecode -r /autograder/source/requirements.txt
-"""
-_RUN = """\
-#!/usr/bin/env bash
-# To try this elsewhere, set AUTOGRADER_ROOT and AUTOGRADER_PYTHON.
-set -euo pipefail
-root=${{AUTOGRADER_ROOT:-/autograder}}
-python=${{AUTOGRADER_PYTHON:-$root/venv/bin/python}}
-PYTHONPATH="$root/source" exec "$python" -P -m autograder.gradescope "$root" {lessons}
-"""
-
-
-def build_autograder(zip_path: Path, lessons: Sequence[str]) -> None:
-    """With no `lessons`, the autograder marks whichever the student hands in."""
-    pins = "".join(f"{name}=={version(name).partition('+')[0]}\n" for name in _REQUIRED)
-    scripts = {
-        "setup.sh": _SETUP.format(python=f"{sys.version_info.major}.{sys.version_info.minor}"),
-        "run_autograder": _RUN.format(lessons=shlex.join(lessons)),
-    }
-    zip_path.parent.mkdir(parents=True, exist_ok=True)
-    with zipfile.ZipFile(zip_path, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, text in scripts.items():
-            entry = zipfile.ZipInfo(name)
-            entry.external_attr = 0o100755 << 16
-            archive.writestr(entry, text)
-        archive.writestr("requirements.txt", pins)
-        for name, path in _sources():
-            archive.writestr(name, path.read_bytes())
-
-
-def _sources() -> Iterator[tuple[str, Path]]:
-    """Both packages and the released notebooks. No check needs an answer, so none goes in."""
-    from dp_lessons.exercises import notebook_folder
-
-    for package in (Path(dp_lessons.__file__).parent, Path(__file__).parent):
-        for path in sorted(package.rglob("*")):
-            relative = path.relative_to(package.parent)
-            if path.is_file() and not _LEFT_OUT.intersection(relative.parts):
-                yield relative.as_posix(), path
-    for path in sorted(notebook_folder().glob("*.ipynb")):
-        yield f"dp_lessons/_notebooks/{path.name}", path
+from autograder.results.lms.gradescope import as_gradescope, refusal
 
 
 def run_autograder(root: Path, lessons: Sequence[str]) -> None:
@@ -81,39 +19,21 @@ def run_autograder(root: Path, lessons: Sequence[str]) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         (Path(scratch) / "in").mkdir()
         (Path(scratch) / "in" / "student").symlink_to((root / "submission").resolve())
-        results = grade(Path(scratch) / "in", Path(scratch) / "out", Options(lessons=lessons))
-    if faults := [s.attention for _, _, s in results.scores() if s.status == "grader_error"]:
-        sys.exit(faults[0])
+        options = Options(lessons=lessons, layout="folders")
+        try:
+            results = grade(Path(scratch) / "in", Path(scratch) / "out", options)
+        except LessonAbsent as absent:
+            outcome = refusal(
+                f"this assignment is {absent.lesson}. Your upload holds {absent.held}"
+            )
+        else:
+            if faults := [
+                s.attention for _, _, s in results.scores() if s.status == "grader_error"
+            ]:
+                sys.exit(faults[0])
+            outcome = as_gradescope(results)
     (root / "results").mkdir(exist_ok=True)
-    (root / "results" / "results.json").write_text(json.dumps(_as_gradescope(results), indent=1))
-
-
-def _as_gradescope(results: Results) -> dict[str, Any]:
-    (sheet,) = results.sheets
-    notes = [note for lesson in sheet.lessons.values() for note in lesson.work.notes]
-    tests = []
-    for _, lesson, score in results.scores():
-        name = f"{lesson.lesson.title}: {score.exercise.title}"
-        if score.exercise.written:
-            notes.append(f"{name} is marked by hand, for {score.exercise.points} more points.")
-            continue
-        tests.append(
-            {
-                "name": name,
-                "score": score.points,
-                "max_score": score.exercise.points,
-                "status": "passed" if score.status == "passed" else "failed",
-                "output": "\n".join(score.remarks),
-                "visibility": "visible",
-            }
-        )
-    return {
-        "output": "\n".join(notes + sheet.student.attention),
-        "output_format": "text",
-        "test_output_format": "text",
-        "stdout_visibility": "hidden",
-        "tests": tests,
-    }
+    (root / "results" / "results.json").write_text(json.dumps(outcome, indent=1))
 
 
 if __name__ == "__main__":

@@ -3,40 +3,33 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from tqdm import tqdm
 
-from autograder.absences import Survey
-from autograder.batch import MarkedLesson, Marker
-from autograder.catalogue import Course, fingerprint, load_course, select_lessons
-from autograder.enrolment import Enrolment, enrol
+from autograder.batch import BatchRun
+from autograder.catalogue import select_lessons
+from autograder.config import Options
 from autograder.errors import GradingError
-from autograder.gradebook import Gradebook
-from autograder.intake.layout import find_students
-from autograder.intake.roster import read_roster
-from autograder.records import Cache, Folder, Student
-from autograder.results import Results, publish
-from autograder.results.notebooks import write_for_formgrader
-from autograder.results.uploads import remember_roster
-from autograder.sandbox.jobs import Limits
-from autograder.sandbox.runner import Sandbox, gpu_mode
+from autograder.intake.choice import holdings
+from autograder.intake.enrolment import enrol
+from autograder.intake.entries import by_top_level, listed
+from autograder.intake.groups import check_worksheet, share_group_work
+from autograder.intake.layout import LAYOUTS, Batch, find_students
+from autograder.intake.roster import Roster, read_roster
+from autograder.marking.marker import Marker
+from autograder.marking.policy import decide_scope
+from autograder.opened import Opened, graded_folder, opened, say
+from autograder.results import Results
+from autograder.results.lms import begin_uploads, remember_lms
+from autograder.sandbox.host import Sandbox, gpu_mode
+from autograder.store.folder import Folder
+from autograder.store.ledger import Ledger
+from autograder.store.records import Person
 
-
-@dataclass(frozen=True)
-class Options:
-    roster: Path | None = None
-    lessons: Sequence[str] = ()  # by default, those that anybody handed in
-    limits: Limits = field(default_factory=Limits)
-    workers: int | None = None
-    fresh: bool = False
-
-
-def say(text: str) -> None:
-    tqdm.write(text, file=sys.stderr)
+__all__ = ["Options", "grade", "report"]
 
 
 def grade(path: Path, out: Path, options: Options | None = None) -> Results:
@@ -48,92 +41,81 @@ def grade(path: Path, out: Path, options: Options | None = None) -> Results:
         raise GradingError(f"the results cannot go into {path} itself; name another folder")
     roster = read_roster(options.roster) if options.roster else None
     with contextlib.ExitStack() as cleanup:
-        batch = find_students(path, out, cleanup)
+        if not (entries := by_top_level(listed(path, out, cleanup))):
+            raise GradingError(f"{path} holds no student's folder or notebook")
+        folder = Folder(out, say)
+        cleanup.enter_context(folder.locked())
+        private = [path, out, *filter(None, [options.roster])]
+        sandbox = cleanup.enter_context(Sandbox(private, warn=say))
+        state = cleanup.enter_context(opened(folder, sandbox, options.fresh))
+        people = [*(roster.people if roster else []), *(s.person for s in state.students)]
+        people += [Person(login=handle) for s in state.students for handle in s.handles]
+        batch = find_students(path, entries, state.course, cleanup, people, options.layout)
         if not batch.handins:
             raise GradingError(f"{path} holds no student's folder or notebook")
-        private = [path, out, *filter(None, [options.roster])]
-        run = cleanup.enter_context(_opened(out, private, options.fresh))
-        named = select_lessons(run.course, options.lessons)
-        run.folder.save_settings(run.settings)
-
-        enrolment = enrol(batch.handins, roster, run.folder.students())
-        for student in enrolment.dropped:
-            run.gradebook.forget(student)
-            run.folder.forget(student)
-        ran = run.mark(enrolment, str(path.resolve()), named, options)
-
-        run.settings |= {"ignored": batch.ignored, "gpus": gpu_mode()}
-        if run.sandbox.gaps is not None:
-            run.settings["gaps"] = run.sandbox.gaps
-        if roster:
-            remember_roster(run.settings, roster, enrolment.students)
-        run.folder.save_settings(run.settings)
-        results = publish(run.folder, run.course, enrolment.students, run.gradebook)
-        results.ran = ran
-        return results
+        share_group_work(batch, roster, layout_named=options.layout is not None)
+        return _grade_batch(state, sandbox, batch, str(path.resolve()), roster, options)
 
 
 def report(out: Path) -> Results:
     """Write the results again with the gradebook's manual marks. No student code runs."""
-    if not Folder(out).graded:
-        raise GradingError(f"nothing has been graded into {out}")
-    with _opened(out, [out]) as run:
-        return publish(run.folder, run.course, run.folder.students(), run.gradebook)
-
-
-@dataclass
-class _Run:
-    folder: Folder
-    settings: dict[str, Any]
-    cache: Cache
-    sandbox: Sandbox
-    course: Course
-    gradebook: Gradebook
-
-    def mark(self, enrolment: Enrolment, batch: str, named: list[str], options: Options) -> int:
-        """Mark and record every hand-in. Returns how many jobs had to be run."""
-        students = {student.key: student for student in enrolment.students}
-        survey = Survey(batch, enrolment.students)
-        marker = Marker(self.course, self.sandbox, self.cache, options.limits)
-        workers = options.workers or _cores()
-        marked = marker.mark_all(enrolment.handins.items(), named or list(self.course), workers)
-        with contextlib.closing(marked):
-            for key, result in _progress(marked, len(enrolment.handins)):
-                survey.add(key, result.lessons, result.problems, enrolment.handins[key].moodle_id)
-                for name, lesson in result.lessons.items():
-                    lesson.work.batch = batch
-                    self._record(students[key], name, lesson)
-                self.folder.save(students[key])
-
-        for student, absent in survey.absences(self.course, named):
-            for name, work in absent.items():
-                self._record(student, name, MarkedLesson(work, {}))
-            student.attention += survey.unexplained(student)
-            self.folder.save(student)
-        return marker.ran
-
-    def _record(self, student: Student, name: str, result: MarkedLesson) -> None:
-        lesson = self.course[name]
-        write_for_formgrader(self.folder, student, lesson, result.work, result.marked)
-        self.gradebook.record(student, lesson, result.work, student.lessons.get(name))
-        student.lessons[name] = result.work
+    with reopened(out) as state:
+        return state.publish()
 
 
 @contextlib.contextmanager
-def _opened(out: Path, private: list[Path], fresh: bool = False) -> Iterator[_Run]:
-    folder = Folder(out)
-    with folder.locked(say), Sandbox(private, warn=say) as sandbox:
-        settings = folder.settings()
-        cache = Cache(folder, fingerprint(), fresh)
-        if (description := cache.get("course")) is None:
-            cache.put("course", description := sandbox.course())
-        with contextlib.closing(Gradebook(out / "gradebook.db")) as gradebook:
-            yield _Run(folder, settings, cache, sandbox, load_course(description), gradebook)
+def reopened(out: Path) -> Iterator[Opened]:
+    folder = graded_folder(out)
+    with folder.locked(), Sandbox([out], warn=say) as sandbox, opened(folder, sandbox) as state:
+        yield state
 
 
-def _progress(items: Iterator[Any], total: int) -> Iterator[Any]:
-    interval = 0.1 if sys.stderr.isatty() else 10
-    yield from tqdm(items, "Grading", total, unit=" students", mininterval=interval, miniters=1)
+def _grade_batch(
+    state: Opened,
+    sandbox: Sandbox,
+    batch: Batch,
+    source: str,
+    roster: Roster | None,
+    options: Options,
+) -> Results:
+    folder, course, run = state.folder, state.course, state.term.runs + 1
+    named = select_lessons(course, options.lessons)
+    roster = check_worksheet(batch, roster)
+    enrolment = enrol(batch.handins, roster, state.students)
+    count = len(enrolment.handins)
+    say(f"Layout: {batch.layout} ({LAYOUTS[batch.layout]}). {count} student{'s' * (count != 1)}.")
+    held = {key: holdings(handin.files, course) for key, handin in enrolment.handins.items()}
+    scope = decide_scope(held, enrolment.students, state.term.due, named, options.replace)
+    handins = [(s, enrolment.handins[s.key]) for s in enrolment.students if s.key in held]
+    term = replace(state.term, due=scope.due, notes=list(batch.notes), gpus=gpu_mode())
+    moodle_lessons = remember_lms(term, roster, handins, scope.main, options)
+
+    # Nothing has been changed so far, and nothing is refused from here on.
+    state.term, state.students = term, enrolment.students
+    folder.save_term(term)
+    ledger = Ledger(folder, state.gradebook, course, run)
+    marker = Marker(sandbox, state.cache, options.limits)
+    marking = BatchRun(
+        course, folder, ledger, marker, scope, source, run, options.replace, moodle_lessons
+    )
+    for student in enrolment.dropped:
+        folder.delete(student)
+    for student, _ in handins:
+        student.forgotten = False
+    with contextlib.closing(marking.mark(handins, options.workers or _cores())) as marked:
+        interval = 0.1 if sys.stderr.isatty() else 10
+        for _ in tqdm(marked, "Grading", count, unit=" students", mininterval=interval, miniters=1):
+            pass
+    for student in (student for student in enrolment.students if student.key not in held):
+        if options.replace:
+            marking.withdraw(student)
+        folder.save(student)
+
+    begin_uploads(folder, term.runs)
+    term.runs, term.gaps = run, term.gaps if sandbox.gaps is None else sandbox.gaps
+    results = state.publish()
+    results.ran = marker.ran
+    return results
 
 
 def _cores() -> int:

@@ -1,6 +1,7 @@
 """Builds a standard nbgrader course folder, by way of nbgrader's own release step."""
 
 import logging
+import sqlite3
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from traitlets.config import PyFileConfigLoader
 import dp_lessons
 from autograder.course import master_notebook
 from autograder.errors import GradingError
-from autograder.gradebook import COURSE_ID, Gradebook
+from autograder.store.gradebook import COURSE_ID, Gradebook
 from dp_lessons.exercises import Lesson
 
 _CONFIG_FILE = "nbgrader_config.py"
@@ -62,7 +63,10 @@ def build_release(root: Path, lessons: Sequence[Lesson]) -> None:
     config = PyFileConfigLoader(_CONFIG_FILE, str(root)).load_config()
     if "autograder.release.UseStarters" not in str(config.GenerateAssignment):
         raise GradingError(f"{root / _CONFIG_FILE} is another course's; name another folder")
-    Gradebook(root / "gradebook.db").close()  # nbgrader would need `alembic` on PATH to make it
+    try:
+        Gradebook(root / "gradebook.db").close()  # nbgrader needs `alembic` on PATH to make it
+    except sqlite3.DatabaseError as error:
+        raise GradingError(f"cannot use the gradebook in {root}: {error}") from error
 
     log = logging.getLogger(__name__)
     log.setLevel(logging.ERROR)

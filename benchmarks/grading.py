@@ -1,4 +1,4 @@
-"""Grading speed against stock nbgrader, and with --scale, how it grows with the class."""
+"""Grading speed against stock nbgrader, and how it grows with the class and with a notebook."""
 
 import argparse
 import csv
@@ -17,8 +17,8 @@ import psutil
 from nbgrader.api import Gradebook
 
 from autograder.answers import known_answers
-from autograder.gradebook import COURSE_ID
 from autograder.release import build_release
+from autograder.store.gradebook import COURSE_ID
 from dp_lessons.exercises import Lesson
 from dp_lessons.lessons import all_lessons
 
@@ -30,21 +30,34 @@ CORES = 2
 class Cost:
     seconds: float
     megabytes: float  # peak resident size: the command's process and its direct children
+    own_megabytes: float  # the command's process alone
 
 
-def write_class(course: Path, lessons: list[Lesson], size: int) -> Path:
-    """Every exercise is attempted, and no two answers are alike, so none is served from cache."""
+def own_cell(source: str) -> nbformat.NotebookNode:
+    return nbformat.v4.new_code_cell(source, metadata={"dp_lessons": {"role": "own"}})
+
+
+def write_class(course: Path, lessons: list[Lesson], size: int, struggling: bool = False) -> Path:
+    """Every exercise is attempted, and no two notebooks are alike, so none comes from the cache.
+
+    A `struggling` class is mostly wrong and adds cells, so that the demonstrations must run too.
+    """
     choices = random.Random(0)
     for lesson in lessons:
         released = course / "release" / lesson.name / f"{lesson.name}.ipynb"
         notebook = nbformat.read(released, as_version=4)
+        if struggling:
+            for at in (len(notebook.cells), len(notebook.cells) // 2):
+                notebook.cells.insert(
+                    at, own_cell("tried = torch.randn(4, 3)\nprint(tried.mean())")
+                )
         exercises = {exercise.id: exercise for exercise in lesson.exercises}
         for number in range(size):
             for cell in notebook.cells:
                 if cell.metadata.dp_lessons.role == "answer":
                     exercise = exercises[cell.metadata.dp_lessons.exercise]
                     others = [answer.source for answer in known_answers(exercise.id)]
-                    right = choices.random() < 0.6 or not others
+                    right = choices.random() < (0.2 if struggling else 0.6) or not others
                     text = exercise.reference() if right else choices.choice(others)
                     cell.source = f"{text}\nstudent_number = {number}"
             folder = course / "submitted" / f"s{number:03}" / lesson.name
@@ -54,11 +67,12 @@ def write_class(course: Path, lessons: list[Lesson], size: int) -> Path:
 
 
 def measure(folder: Path, *command: str, memory: bool = False) -> Cost:
-    started, peak = time.perf_counter(), 0
+    started, peak, own = time.perf_counter(), 0, 0
     with tempfile.TemporaryFile() as log:
         run = psutil.Popen([sys.executable, "-m", *command], cwd=folder, stdout=log, stderr=log)
         while memory and run.poll() is None:
             try:
+                own = max(own, run.memory_info().rss)
                 peak = max(peak, sum(p.memory_info().rss for p in [run, *run.children()]))
             except psutil.NoSuchProcess:
                 continue
@@ -66,7 +80,7 @@ def measure(folder: Path, *command: str, memory: bool = False) -> Cost:
         if run.wait():
             log.seek(0)
             sys.exit(log.read().decode())
-    return Cost(time.perf_counter() - started, peak / 2**20)
+    return Cost(time.perf_counter() - started, peak / 2**20, own / 2**20)
 
 
 def differing_marks(course: Path, out: Path) -> int:
@@ -88,20 +102,23 @@ def show(name: str, value: float, target: str, met: bool) -> bool:
     return met
 
 
-def against_stock(root: Path, lessons: list[Lesson]) -> bool:
+def against_stock(root: Path, lessons: list[Lesson], struggling: bool = False) -> bool:
     build_release(root, lessons)
-    grade = ("autograder", "grade", str(write_class(root, lessons, STUDENTS)), "--out", "ours")
+    submitted = write_class(root, lessons, STUDENTS, struggling)
+    grade = ("autograder", "grade", str(submitted), "--out", "ours")
     first = measure(root, *grade).seconds
     second = statistics.median(measure(root, *grade).seconds for _ in range(3))
     stock = measure(root, "nbgrader", "autograde", "*").seconds
     print(
-        f"{STUDENTS} students, lessons {', '.join(lesson.name[:2] for lesson in lessons)}: "
+        f"{STUDENTS}{' struggling' * struggling} students, "
+        f"lessons {', '.join(lesson.name[:2] for lesson in lessons)}: "
         f"nbgrader {stock:.1f} s, dp-grade {first:.1f} s, again {second:.2f} s"
     )
     differing = differing_marks(root, root / "ours")
+    target, met = ("none", True) if struggling else (">= 10", stock / first >= 10)
     return all(
         [
-            show("throughput / nbgrader autograde's", stock / first, ">= 8", stock / first >= 8),
+            show("throughput / nbgrader autograde's", stock / first, target, met),
             show("unchanged run / first run", second / first, "< 0.1", second / first < 0.1),
             show("marks that differ", differing, "0", differing == 0),
         ]
@@ -127,21 +144,52 @@ def scaling(root: Path, lesson: Lesson) -> bool:
     )
 
 
+def long_notebook(root: Path, lesson: Lesson) -> bool:
+    """Each added cell uses the one before, and a wrong answer makes the grader run all twice."""
+    build_release(root, [lesson])
+    (path,) = write_class(root, [lesson], 1, struggling=True).rglob("*.ipynb")
+    notebook, costs = nbformat.read(path, as_version=4), []
+    cells = notebook.cells
+    for size in (200, 2000):
+        added = [
+            own_cell(f"v{n} = v{n - 1} + 1" if n else "v0 = 0") for n in range(size - len(cells))
+        ]
+        notebook.cells = added + cells
+        path.write_text(json.dumps(notebook), encoding="utf-8")
+        costs.append(measure(root, "autograder", "grade", ".", "--out", str(size), memory=True))
+        print(f"A notebook of {size} cells: {costs[-1].seconds:.1f} s")
+    slower, memory = costs[1].seconds / costs[0].seconds, costs[1].own_megabytes
+    return all(
+        [
+            show("time for 2,000 cells / time for 200", slower, "<= 15", slower <= 15),
+            show("MB in the main process", memory, "< 500", memory < 500),
+        ]
+    )
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("lessons", nargs="*", default=["01", "02", "04"], help="their numbers")
-    parser.add_argument("--scale", action="store_true", help="30 and 300 students, first lesson")
+    parts = ("stock", "struggling", "cells", "scale")
+    parser.add_argument("--only", choices=parts, action="append", help="default: all of them")
+    parser.add_argument("--scale", dest="only", action="append_const", const="scale")
     args = parser.parse_args()
     lessons = [lesson for lesson in all_lessons() if lesson.name[:2] in args.lessons]
     if not lessons:
         parser.error("name lessons by their two digits")
     if sys.platform == "linux":
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
-    with tempfile.TemporaryDirectory() as scratch:
-        root = Path(scratch)
-        return (
-            0 if (scaling(root, lessons[0]) if args.scale else against_stock(root, lessons)) else 1
-        )
+    runs = {
+        "stock": lambda root: against_stock(root, lessons),
+        "struggling": lambda root: against_stock(root, lessons, struggling=True),
+        "cells": lambda root: long_notebook(root, lessons[0]),
+        "scale": lambda root: scaling(root, lessons[0]),
+    }
+    met = []
+    for part in args.only or parts:
+        with tempfile.TemporaryDirectory() as scratch:
+            met.append(runs[part](Path(scratch)))
+    return 0 if all(met) else 1
 
 
 if __name__ == "__main__":

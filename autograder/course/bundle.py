@@ -18,8 +18,12 @@ ALLOWED_FILES = (
     "errors.py",
     "pytest_plugin.py",
     "py.typed",
+    "time_limits.py",
 )
-INSTRUCTORS_ONLY = {"nbgrader", "jupytext", "nbconvert", "jinja2", "filelock", "tqdm"}
+INSTRUCTORS_ONLY = {
+    *("nbgrader", "jupytext", "nbconvert", "jinja2", "filelock", "tqdm"),
+    *("beautifulsoup4", "markdown-it-py", "openpyxl"),
+}
 
 README = """\
 # Why PyTorch models break on several GPUs

@@ -7,7 +7,6 @@ import re
 import tarfile
 import time
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -27,9 +26,12 @@ class ArchiveLimits:
 CLASS_ARCHIVE = ArchiveLimits(8192 * MEGABYTE, 100_000)
 STUDENT_ARCHIVE = ArchiveLimits(256 * MEGABYTE, 5_000)
 
+# Skipping part of a tar file still takes time, so even what is skipped must end somewhere.
+_MAX_SKIPPED, _HEADER = 32_768 * MEGABYTE, 32_768
+_MAX_PADDING = 256 * MEGABYTE
 _ARCHIVE_ENDINGS = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
-_CLUTTER = {"__MACOSX", "__pycache__", "site-packages", "node_modules", "Thumbs.db", "desktop.ini"}
-_DAMAGE = (OSError, EOFError, ValueError, zipfile.BadZipFile, tarfile.TarError, zlib.error)
+_CLUTTER = {"__MACOSX", "__pycache__", "site-packages", "node_modules", "venv"}
+_CLUTTER |= {"Thumbs.db", "desktop.ini"}
 
 
 class Unreadable(Exception):
@@ -44,6 +46,8 @@ class File:
     size: int = 0
     modified: float = 0.0
     open: Callable[[], IO[bytes]] | None = None
+    prefix: str = ""  # the start of the path, if an LMS put it there
+    upload: int = 0  # Canvas numbers uploads as they arrive
 
     @property
     def is_archive(self) -> bool:
@@ -59,7 +63,9 @@ class File:
                 return stream.read(length)
         except RuntimeError as error:  # zipfile's word for encrypted, or oddly compressed
             raise Unreadable("is protected by a password or packed in an unknown way") from error
-        except _DAMAGE as error:
+        except Unreadable:
+            raise
+        except Exception as error:  # each compression library has errors of its own
             cause = getattr(error, "strerror", None) or error
             raise Unreadable(f"could not be read ({cause})") from error
 
@@ -126,23 +132,30 @@ def in_archive(
     """The entries of a zip or tar file, which stays open until `cleanup` closes."""
     assert archive.open is not None
     try:
-        if limits is STUDENT_ARCHIVE:  # seeking inside another archive would unpack it each time
+        if limits is STUDENT_ARCHIVE and archive.size <= MAX_FILE:
+            # Seeking inside another archive would unpack it each time.
             stream: IO[bytes] = io.BytesIO(archive.read())
         else:
             stream = cleanup.enter_context(archive.open())
-        size = 0
-        for count, entry in enumerate(_entries(stream, cleanup), 1):
-            size += entry.size
+        size = count = skipped = 0
+        for entry in _entries(stream, cleanup):
+            parts = entry.path.parts
+            if entry.path.is_absolute() or ".." in parts or re.match(r"\w:/", str(entry.path)):
+                raise Unreadable(f"holds a path that leaves its folder: {entry.path}")
+            if not parts or any(map(is_clutter, parts)):
+                skipped += entry.size + _HEADER
+            else:
+                size, count = size + entry.size, count + 1
+                yield replace(entry, prefix=archive.prefix, upload=archive.upload)
             if size > limits.size:
                 raise Unreadable(f"unpacks to more than the limit of {_size(limits.size)}")
             if count > limits.entries:
                 raise Unreadable(f"holds more than the limit of {limits.entries:,} files")
-            parts = entry.path.parts
-            if entry.path.is_absolute() or ".." in parts or re.match(r"\w:/", str(entry.path)):
-                raise Unreadable(f"holds a path that leaves its folder: {entry.path}")
-            if parts and not any(map(is_clutter, parts)):
-                yield entry
-    except (*_DAMAGE, NotImplementedError) as error:
+            if skipped > _MAX_SKIPPED:
+                raise Unreadable(f"holds more than {_size(_MAX_SKIPPED)} in skipped folders")
+    except Unreadable:
+        raise
+    except Exception as error:
         raise Unreadable("is damaged, or is not a zip or tar archive") from error
 
 
@@ -165,6 +178,9 @@ def _entries(stream: IO[bytes], cleanup: contextlib.ExitStack) -> Iterator[File]
             yield File(PurePosixPath(name), member.size, member.mtime, extract)
         else:
             yield File(PurePosixPath(name)) if member.isdir() else _refused(name, "is a link")
+    # tarfile takes a damaged entry for the end. The compression's checksum comes after that.
+    for _ in range(_MAX_PADDING // MEGABYTE):
+        tape.fileobj.read(MEGABYTE)
 
 
 def _extract(tape: tarfile.TarFile, member: tarfile.TarInfo) -> IO[bytes]:

@@ -1,21 +1,30 @@
-"""Sorts a folder or an archive into students: plain folders, nbgrader, Canvas or Moodle."""
+"""Sorts a batch into students, by one layout for all of it. Where unsure, it refuses."""
 
 import contextlib
-import re
 import unicodedata
-from collections import Counter
-from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
+from autograder.catalogue import Course
 from autograder.errors import GradingError
-from autograder.intake.files import CLASS_ARCHIVE, File, Unreadable, in_archive, in_folder, on_disk
+from autograder.intake.entries import Entries, Names, is_folder, is_work
+from autograder.intake.files import File
+from autograder.intake.lms_names import LmsName, canvas_names, moodle_name
+from autograder.intake.wrapping import unwrapped
+from autograder.store.records import Person
 
-_CANVAS = re.compile(r"(?P<name>[^_]*)_(?P<late>LATE_|late_)?(?P<id>\d+)_(?P<upload>\d+)_.+\.\w+")
-_CANVAS_TEXT = re.compile(r"(?P<name>[^_]*?)_(?P<late>LATE_)?(?P<id>\d+)_(text|link)\.html")
-_CANVAS_ANONYMOUS = re.compile(r"(?P<late>LATE_)?(?P<name>anon)_(?P<id>[^_]+)_(?P<upload>\d+)?.+")
-_MOODLE = re.compile(r"(?P<name>.+?)_(?P<id>\d+)_assignsubmission_.+")
-_NAMED_AS_A_LESSON = re.compile(r"\d\d_[a-z_]+( ?\(\d+\))?\.ipynb")
-_NAMED_AS_A_CLASS = re.compile(r"submissions?|submitted|students|class", re.I)
+LAYOUTS = {
+    "folders": "a folder, archive or notebook named after each student",
+    "files": "each top-level file is another student, whatever it is called",
+    "wrapped": "the students are one folder or archive further down",
+    "single": "everything is one student's",
+    "nbgrader": "a course folder, or its submitted/",
+    "canvas": "Canvas's download",
+    "canvas-groups": "Canvas's download of group work, with the groups in the roster",
+    "moodle": "Moodle's download",
+}
 
 
 @dataclass
@@ -28,128 +37,147 @@ class Handin:
     moodle_id: str = ""
     late: bool = False
     files: list[File] = field(default_factory=list)
+    group: str = ""
+    attention: list[str] = field(default_factory=list)
 
 
 @dataclass
 class Batch:
+    layout: str
     handins: list[Handin]
-    ignored: list[str]  # loose files that belong to nobody
+    notes: list[str] = field(default_factory=list)  # for the instructor
 
 
-def upload_number(file: File) -> int:
-    """Canvas numbers uploads as they arrive. Other layouts give 0."""
-    found = _CANVAS.fullmatch(file.path.parts[0])
-    return int(found["upload"]) if found else 0
+def find_students(
+    path: Path,
+    entries: Entries,
+    course: Course,
+    cleanup: contextlib.ExitStack,
+    people: Sequence[Person] = (),
+    layout: str | None = None,
+) -> Batch:
+    """The files stay readable until `cleanup` closes. `people` are those already known."""
+    if layout is not None and layout not in LAYOUTS:
+        raise GradingError(f"there is no layout {layout!r}; the layouts are {', '.join(LAYOUTS)}")
+    names = Names(course, people)
+    owner = (path.parent if path.suffix == ".ipynb" else path).resolve().name
+    owner = owner if path.is_dir() else names.stem(owner)
+    if layout == "single":
+        files = [file for files in entries.values() for file in files if file.open]
+        named = names.student_in(path.name) if path.suffix == ".ipynb" else ""
+        return Batch(layout, [Handin(named or owner, files=files)])
+    entries, is_nbgrader = unwrapped(entries, names, layout, cleanup)
+    if layout in (None, "wrapped"):
+        if names.are_one_students(entries):
+            return find_students(path, entries, course, cleanup, people, "single")
+        is_nbgrader |= owner == "submitted" or (path / "submitted").is_dir()
+        named_layout, layout = None, _lms(entries, names) or "nbgrader" * is_nbgrader or "folders"
+    else:
+        named_layout = layout
+
+    from_lms = _from_lms(entries, layout, names, settled=bool(named_layout))
+    rest = {top: files for top, files in entries.items() if top not in from_lms}
+    by_name, ignored = _by_name(rest, names, named_layout)
+    if from_lms:
+        for handin in by_name:
+            handin.attention.append(f"Their file is not named as in a {layout} download.")
+    handins = _merged([*from_lms.values(), *by_name])
+    notes = [f"Files that belong to no student: {', '.join(ignored)}."] if ignored else []
+    return Batch(layout, sorted(handins, key=lambda handin: handin.handle), notes)
 
 
-def find_students(path: Path, out: Path, cleanup: contextlib.ExitStack) -> Batch:
-    """Group the files under `path` by student. They stay readable until `cleanup` closes."""
-    try:
-        files = _list(path, out, cleanup)
-    except Unreadable as reason:
-        raise GradingError(f"{path} {reason}") from reason
-    files = _unwrap(_open_downloads(files, cleanup), "" if path.is_dir() else path.stem)
-    owner = (path if path.is_dir() else path.parent).resolve().name
-    handins: dict[tuple[str, str], Handin] = {}
-    ignored = []
-    for file in files:
-        handin = _from_lms(file.path.parts[0])
-        if handin is None and (len(file.path.parts) > 1 or file.open is None):
-            handin, file = Handin(file.path.parts[0]), file.at(*file.path.parts[1:])
-        elif handin is None and (file.is_archive or ".ipynb" in file.path.name.lower()):
-            handin = _from_loose_file(file.path.name, owner)
-        if handin is None:
-            ignored.append(str(file.path))
+def _lms(entries: Entries, names: Names) -> str | None:
+    if any(map(moodle_name, entries)):
+        return "moodle"
+    found = canvas_names(entries, names.canvas_ids)
+    first = [options[0] for options in found.values()]
+    if any(option.id in names.canvas_ids or option.late or option.anonymous for option in first):
+        return "canvas"
+    others = sum(is_work(files) for top, files in entries.items() if top not in found)
+    if len(found) <= others:
+        return None
+    if len({o.id for o in first}) < len(first) and len({o.name for o in first}) == 1:
+        raise _unsure(list(found), "one student's files from Canvas", "canvas", "files")
+    return "canvas"
+
+
+def _from_lms(entries: Entries, layout: str, names: Names, settled: bool) -> dict[str, Handin]:
+    found: dict[str, LmsName] = {}
+    if layout == "moodle":
+        found = {top: name for top in entries if (name := moodle_name(top))}
+    elif layout.startswith("canvas"):
+        for top, options in canvas_names(entries, names.canvas_ids).items():
+            if len(options) > 1 and not settled:
+                raise GradingError(
+                    f"in {top}, the Canvas user id may be {' or '.join(o.id for o in options)}. "
+                    "Pass Canvas's gradebook export as --roster, or --layout canvas for the first"
+                )
+            found[top] = options[0]
+    else:
+        return {}
+    if not found:
+        raise GradingError(f"no file in the batch is named as in a {layout} download")
+    handins = {}
+    for top, name in found.items():
+        files = [replace(f, prefix=name.prefix, upload=name.upload) for f in entries[top] if f.open]
+        handins[top] = Handin(name.name, name.name, moodle_id=name.id, files=files)
+        if layout != "moodle":
+            canvas_id = "" if name.anonymous else name.id
+            handins[top] = Handin(f"{name.name}_{name.id}", "", canvas_id, "", name.late, files)
+    return handins
+
+
+def _by_name(entries: Entries, names: Names, layout: str | None) -> tuple[list[Handin], list[str]]:
+    handins, loose, sources = [], [], defaultdict(list)
+    stems = Counter(names.stem(top) for top in entries)
+    for top, files in entries.items():
+        if is_folder(files):
+            inside = [file.at(*file.path.parts[1:]) for file in files if file.open]
+            handins.append(Handin(top, files=inside))
+        elif layout == "files":
+            stem = names.stem(top)
+            handle = stem if stems[stem] == 1 else top
+            handins += [Handin(handle, files=files)] if is_work(files) else []
+            loose += [] if is_work(files) else [("", files[0])]
             continue
-        handin.handle = unicodedata.normalize("NFC", handin.handle)
-        known = handins.setdefault((handin.handle, handin.moodle_id), handin)
-        known.late |= handin.late
-        if file.open is not None:
-            known.files.append(file)
+        elif is_work(files):
+            handins.append(Handin(names.student_in(top) or names.stem(top), files=files))
+        else:
+            loose.append((names.student_in(top), files[0]))
+            continue
+        sources[handins[-1].handle if names.student_in(top) else ""].append(top)
 
-    namesakes = Counter(handle for handle, _ in handins)
-    for handin in handins.values():
+    for handle, tops in sources.items():
+        # A browser numbers files of one name, whether they are one student's or several students'.
+        if len(tops) > 1 and any(map(names.is_numbered, tops)) and not (layout or handle in names):
+            raise _unsure(tops, "one student's", "folders" if handle else "single", "files")
+    for handin in handins:
+        if not names.student_in(handin.handle):
+            handin.attention.append("Their file is named after a lesson, not after a student.")
+    handles = {handin.handle for handin in handins}
+    owned = [(name, file) for name, file in loose if name in handles or name in names]
+    handins += [Handin(name, files=[file]) for name, file in owned]
+    return handins, [str(file.path) for name, file in loose if (name, file) not in owned]
+
+
+def _merged(handins: list[Handin]) -> list[Handin]:
+    """One hand-in for each student. Moodle's namesakes get their numbers."""
+    students: dict[tuple[str, str], Handin] = {}
+    for handin in handins:
+        handin.handle = unicodedata.normalize("NFC", handin.handle)
+        if (first := students.setdefault((handin.handle, handin.moodle_id), handin)) is not handin:
+            first.late |= handin.late
+            first.files += handin.files
+    namesakes = Counter(handle for handle, _ in students)
+    for handin in students.values():
         if namesakes[handin.handle] > 1 and handin.moodle_id:
             handin.handle += f" ({handin.moodle_id})"
-    return Batch(sorted(handins.values(), key=lambda handin: handin.handle), ignored)
+    return list(students.values())
 
 
-def _list(path: Path, out: Path, cleanup: contextlib.ExitStack) -> list[File]:
-    if (path / "submitted").is_dir():  # an nbgrader course folder
-        path = path / "submitted"
-    elif (path / "nbgrader_config.py").exists():
-        raise Unreadable("is an nbgrader course without a submitted/ folder")
-    if path.is_dir():
-        return list(in_folder(path, skip=out.resolve()))
-    file = on_disk(path, path.name)
-    if file.is_archive or file.head(2) == b"PK":
-        return list(in_archive(file, CLASS_ARCHIVE, cleanup))
-    return [file]
-
-
-def _open_downloads(files: list[File], cleanup: contextlib.ExitStack) -> list[File]:
-    """A download from Canvas or Moodle, dropped into the folder, holds many students."""
-    result = []
-    for file in files:
-        found = [file]
-        if file.is_archive and len(file.path.parts) == 1 and not _from_lms(file.path.name):
-            # If this fails, the archive is taken for one student's, who then gets the cause.
-            with contextlib.suppress(Unreadable), contextlib.ExitStack() as opened:
-                inside = list(in_archive(file, CLASS_ARCHIVE, opened))
-                if any(_from_lms(entry.path.parts[0]) for entry in inside):
-                    found = inside
-                    cleanup.enter_context(opened.pop_all())
-        result += found
-    return result
-
-
-def _unwrap(files: list[File], archive_name: str) -> list[File]:
-    """Zipping or unzipping a class often puts one more folder around it."""
-    while tops := {file.path.parts[0] for file in files if len(file.path.parts) > 1}:
-        loose = [file.path for file in files if len(file.path.parts) == 1 and file.open]
-        top = "submitted" if "submitted" in tops else min(tops)
-        inside = [file.at(*file.path.parts[1:]) for file in files if file.path.parts[0] == top]
-        inside = [file for file in inside if file.path.parts]
-        alone = len(tops) == 1 and not any(_is_work(path) for path in loose)
-        if not (top == "submitted" or (alone and _holds_a_class(top, inside, archive_name))):
-            break
-        files = inside
-    return files
-
-
-def _is_work(path: PurePosixPath) -> bool:
-    return path.suffix in (".ipynb", ".zip") or _from_lms(path.name) is not None
-
-
-def _holds_a_class(folder: str, files: list[File], archive_name: str) -> bool:
-    if _from_lms(folder):
-        return False
-    if _NAMED_AS_A_CLASS.fullmatch(folder) or any(_from_lms(f.path.parts[0]) for f in files):
-        return True
-    notebooks = [file.path for file in files if file.path.suffix == ".ipynb"]
-    if any(len(path.parts) == 1 for path in notebooks):
-        return False
-    # One student may keep a copy or two of a notebook in folders of their own, but hardly more.
-    holders = Counter(name for _, name in {(path.parts[0], path.name) for path in notebooks})
-    copies = max(holders.values(), default=0)
-    several = len({path.parts[0] for path in notebooks}) > 1
-    return copies > (1 if archive_name else 3) or (folder == archive_name and several)
-
-
-def _from_lms(name: str) -> Handin | None:
-    if found := _MOODLE.fullmatch(name):
-        return Handin(found["name"], name=found["name"], moodle_id=found["id"])
-    for pattern in (_CANVAS_ANONYMOUS, _CANVAS, _CANVAS_TEXT):
-        if found := pattern.fullmatch(name):
-            canvas_id = "" if pattern is _CANVAS_ANONYMOUS else found["id"]
-            handle = f"{found['name']}_{found['id']}"
-            return Handin(handle, canvas_id=canvas_id, late=bool(found["late"]))
-    return None
-
-
-def _from_loose_file(name: str, folder: str) -> Handin:
-    """`ada.ipynb` is named after its student; `02_lost_buffers.ipynb` lies in their folder."""
-    if _NAMED_AS_A_LESSON.fullmatch(name):
-        return Handin(folder)
-    stem = re.sub(r"( ?\(\d+\))?(\.(ipynb|zip|tar|t?gz|bz2|xz|txt|json))+$", "", name, flags=re.I)
-    return Handin(re.sub(r"[-_ ]*\d\d_[a-z]+(_[a-z]+)*$", "", stem) or stem)
+def _unsure(tops: list[str], reading: str, if_so: str, if_not: str) -> GradingError:
+    shown = ", ".join(tops[:3]) + ", ..." * (len(tops) > 3)
+    return GradingError(
+        f"{shown} may be {reading}, or several students'. Pass --layout {if_so} if they are one "
+        f"student's, or --layout {if_not} if each file is another student's"
+    )

@@ -12,7 +12,7 @@ from autograder.intake.files import Unreadable
 from autograder.intake.text import decode
 
 MAX_SOURCE = 1_000_000  # characters of code in one notebook
-MAX_CELLS = 2_000
+MAX_CELLS = 5_000
 
 _STRING_OR_SLIP = re.compile(r'("(?:[^"\\]++|\\.?)*+"?)|,(?=\s*+[\]}])|//.*')
 _SCRIPT_CELL = re.compile(r"^# ?(?:%%|In\[[ \d]*\]:).*$", re.M)
@@ -32,6 +32,11 @@ class Cell:
 class Notebook:
     cells: list[Cell] = field(default_factory=list)
     lesson: str | None = None  # what its metadata claims
+
+
+def squeezed(text: str) -> str:
+    """Text without its white space, which editors change."""
+    return "".join(text.split())
 
 
 def looks_like_notebook(head: bytes) -> bool:

@@ -5,13 +5,22 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
+from pathlib import PurePosixPath
 
-from autograder.catalogue import Course, Lesson
+from autograder.catalogue import Course, LessonInfo
 from autograder.intake.files import MEGABYTE, STUDENT_ARCHIVE, File, Unreadable, in_archive
-from autograder.intake.notebook import Notebook, looks_like_notebook, read_notebook, read_script
+from autograder.intake.notebook import (
+    Notebook,
+    looks_like_notebook,
+    read_notebook,
+    read_script,
+    squeezed,
+)
+from autograder.intake.text import decode
 
 _MAX_NESTING = 2  # archives within a student's archive
 _SNIFFED = 4096
+_MAX_MODULES = MEGABYTE  # of a student's .py files together
 _EXERCISE_ID = re.compile(r"""^(?:# ?Answer: ?|\w+ ?= ?(?:\w+\.)?exercise\(['"])([\w/-]+)""", re.M)
 _DEFINITION = re.compile(r"^(?:class |def )?(\w+) ?[(:=]", re.M)
 
@@ -40,6 +49,13 @@ class Problem:
 class Contents:
     copies: dict[str, list[Copy]] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
+    modules: dict[PurePosixPath, str] = field(default_factory=dict)  # Python files, as uploaded
+
+    def modules_beside(self, copy: Copy) -> dict[str, str]:
+        """The Python files in and below the notebook's folder, by their path from there."""
+        folder = _as_uploaded(copy.file).parent
+        inside = (path for path in self.modules if path.is_relative_to(folder))
+        return {str(path.relative_to(folder)): self.modules[path] for path in inside}
 
 
 def examine(files: list[File], course: Course) -> Contents:
@@ -61,8 +77,14 @@ def examine(files: list[File], course: Course) -> Contents:
                     lessons, found = lessons_in(notebook, course), scripts
                 else:
                     others.append(str(file.path))
+                    room = _MAX_MODULES - sum(map(len, contents.modules.values()))
+                    if file.path.suffix == ".py" and file.size <= room:
+                        contents.modules[_as_uploaded(file)] = decode(file.read())
                     continue
-            except Unreadable as reason:
+            except Exception as error:  # whatever one file does, the class goes on
+                reason = (
+                    error if isinstance(error, Unreadable) else f"could not be read ({error!r})"
+                )
                 lesson = _guess(str(file.path), course) or _guess(_text(data[:MEGABYTE]), course)
                 contents.problems.append(Problem(str(file.path), str(reason), lesson))
                 continue
@@ -78,6 +100,15 @@ def examine(files: list[File], course: Course) -> Contents:
     return contents
 
 
+def may_be_a_lesson(file: File) -> bool:
+    """Whether a loose file is a notebook, or one exported as Python."""
+    try:
+        is_export = file.path.suffix == ".py" and _EXERCISE_ID.search(_text(file.read()))
+        return ".ipynb" in file.path.name.lower() or bool(is_export) or _is_notebook(file)
+    except Unreadable:
+        return True  # so that its student hears why
+
+
 def lessons_in(notebook: Notebook, course: Course) -> list[str]:
     """The lesson that the notebook has most of, and any other that it holds half of."""
     code = "\n".join(cell.source for cell in notebook.cells if cell.kind == "code")
@@ -86,11 +117,11 @@ def lessons_in(notebook: Notebook, course: Course) -> list[str]:
     sources = {squeezed(cell.source) for cell in notebook.cells}
     defined = set(_DEFINITION.findall(code))
 
-    def marked(lesson: Lesson) -> float:
+    def marked(lesson: LessonInfo) -> float:
         found = [ex.id in named or {ex.answer_id, ex.grade_id} & labels for ex in lesson.exercises]
         return sum(map(bool, found)) / len(found)
 
-    def resembling(lesson: Lesson) -> float:
+    def resembling(lesson: LessonInfo) -> float:
         """For a notebook without one id or label left."""
         prose = _prose(lesson)
         answers = [ex.answer in defined for ex in lesson.exercises if not ex.written]
@@ -106,13 +137,8 @@ def lessons_in(notebook: Notebook, course: Course) -> list[str]:
     return []
 
 
-def squeezed(text: str) -> str:
-    """Text without its white space, which editors change."""
-    return "".join(text.split())
-
-
 @cache
-def _prose(lesson: Lesson) -> set[str]:
+def _prose(lesson: LessonInfo) -> set[str]:
     cells = lesson.notebook["cells"]
     return {squeezed(cell["source"]) for cell in cells if cell["cell_type"] == "markdown"}
 
@@ -137,6 +163,11 @@ def _unpacked(
             problems.append(Problem(str(file.path), str(reason)))
             continue
         queue += [(entry.at(*file.path.parts, *entry.path.parts), depth + 1) for entry in entries]
+
+
+def _as_uploaded(file: File) -> PurePosixPath:
+    parts = PurePosixPath(str(file.path).removeprefix(file.prefix)).parts
+    return PurePosixPath(*(part for part in parts if part not in ("/", "..")))
 
 
 def _is_notebook(file: File) -> bool:

@@ -1,14 +1,11 @@
 """Decodes text files whose encoding nobody stated."""
 
-import codecs
 import json
+
+from bs4 import UnicodeDammit
 
 
 def decode(data: bytes) -> str:
     """UTF-8, UTF-16 or UTF-32 with or without a byte-order mark, or else Windows-1252."""
-    for encoding in (json.detect_encoding(data), "cp1252"):
-        try:
-            return data.decode(encoding).lstrip("\ufeff")
-        except UnicodeDecodeError:
-            data = data.removeprefix(codecs.BOM_UTF8)
-    return data.decode("latin-1")
+    likely = [json.detect_encoding(data), "cp1252", "latin-1"]
+    return UnicodeDammit(data, user_encodings=likely).unicode_markup or ""

@@ -1,36 +1,31 @@
-"""Makes the output folder an nbgrader course, with the notebooks that Formgrader shows."""
+"""The notebooks that Formgrader shows."""
 
 import copy
 import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
-from autograder.catalogue import Lesson, exercise_of, role
-from autograder.gradebook import COURSE_ID
-from autograder.marking import Marked
-from autograder.records import Folder, Student, Work
+from autograder.catalogue import LessonInfo, exercise_of, role
+from autograder.intake.cells import CodeCell
+from autograder.marking.marks import Marked
+from autograder.store.folder import Folder
+from autograder.store.records import Student, Work
 
-_CONFIG = f"""\
-c = get_config()
-c.CourseDirectory.course_id = "{COURSE_ID}"
-
-# Formgrader counts submissions by these folders. They are empty, so that its Autograde button
-# cannot run student code unconfined.
-c.CourseDirectory.submitted_directory = ".grader/handed-in"
-c.Exchange.root = ".grader"
-"""
+_MAX_OWN_CELLS = 200
 
 
 def write_for_formgrader(
-    folder: Folder, student: Student, lesson: Lesson, work: Work, marked: dict[str, Marked]
+    folder: Folder,
+    student: Student,
+    lesson: LessonInfo,
+    work: Work,
+    marked: dict[str, Marked],
+    own_cells: Sequence[CodeCell],
 ) -> None:
-    """Each exercise's text, the answer with the cells that it uses, and the check's verdict."""
-    if not (config := folder.root / "nbgrader_config.py").exists():
-        folder.write(config, _CONFIG)
+    """Each exercise's text, answer and verdict, and then the cells that the student added."""
     (folder.root / "source" / lesson.name).mkdir(parents=True, exist_ok=True)  # how it lists them
     path = folder.root / "autograded" / student.safe_id / lesson.name / f"{lesson.name}.ipynb"
-    if not work.batch and not path.exists():
-        return
     (folder.state / "handed-in" / student.safe_id / lesson.name).mkdir(parents=True, exist_ok=True)
 
     about = [f"Marked from {work.file}." if work.file else "", *work.notes, *work.attention]
@@ -51,10 +46,11 @@ def write_for_formgrader(
         else:
             cell["source"], cell["outputs"] = result.answer, _printed(result.output)
             cells.append(released[at - 1])
-            for helper in result.helpers:
-                source = f"# From cell {helper.number}, which the answer uses\n{helper.source}"
-                cells.append(_cell("code", source, f"helper-{len(cells)}"))
         cells.append(cell)
+    if own_cells:
+        cells.append(_cell("markdown", "## The student's own cells", "own"))
+    for own in own_cells[:_MAX_OWN_CELLS]:
+        cells.append(_cell("code", f"# Cell {own.number}\n{own.source}", f"own-{own.number}"))
     folder.write(path, json.dumps(lesson.notebook | {"cells": cells}, indent=1))
 
 

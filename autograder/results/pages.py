@@ -6,14 +6,17 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markdown_it import MarkdownIt
 from markupsafe import Markup, escape
 
-from autograder.catalogue import Exercise
-from autograder.records import Folder
-from autograder.results.scores import Results, Todo, number
-from autograder.sandbox.runner import describe_gaps
+from autograder.catalogue import ExerciseInfo, LessonInfo
+from autograder.results.scores import Results, Sheet, Todo
+from autograder.sandbox.jobs import describe_gaps
+from autograder.store.folder import Folder
+from autograder.store.records import number
 
 _BINS = 10
+_MARKDOWN = MarkdownIt("commonmark", {"html": False, "breaks": True}).disable("image")
 _LABELS = {
     "passed": "✔ Passed",
     "failed": "✘ Failed",
@@ -34,7 +37,7 @@ _LABELS = {
 class _Tally:
     """How the students who handed a lesson in did on one exercise."""
 
-    exercise: Exercise
+    exercise: ExerciseInfo
     handed_in: int = 0
     attempted: int = 0
     passed: int = 0
@@ -50,24 +53,35 @@ def write_pages(folder: Folder, results: Results) -> None:
         lstrip_blocks=True,
     )
     pages.filters |= {"number": number, "label": _LABELS.__getitem__, "prose": _prose}
+    pages.filters["markdown"] = lambda text: Markup(_MARKDOWN.render(text))
     feedback = pages.get_template("feedback.html")
     for sheet in results.sheets:
-        path = folder.root / "feedback" / f"{sheet.student.safe_id}.html"
-        folder.write(path, feedback.render(sheet=sheet, results=results))
+        page = feedback.render(sheet=sheet, results=results)
+        folder.write(folder.feedback(sheet.student), page)
 
-    totals = [s.points for s in results.sheets if any(x.work.file for x in s.lessons.values())]
-    gaps = results.settings.get("gaps")
+    latest = results.latest or results.lessons
+    handed_in = [s for s in results.sheets if any(s.lessons[x.name].work.file for x in latest)]
+    totals = [_points(sheet, latest) for sheet in handed_in]
+    maximum = sum(lesson.points for lesson in latest)
     report = pages.get_template("report.html").render(
         results=results,
+        latest=latest,
+        earlier=[lesson for lesson in results.lessons if lesson not in latest],
         totals=totals,
+        maximum=maximum,
         median=statistics.median(totals or [0]),
-        bins=_histogram(totals, results.max_points),
+        bins=_histogram(totals, maximum),
         tallies=_tallies(results),
-        mistakes=_mistakes(results),
-        todo=_grouped(results),
-        confinement=describe_gaps(gaps) if gaps else "",
+        mistakes=_mistakes(results, latest),
+        todo=_grouped(results.todo()),
+        older_todo=_grouped(results.todo(earlier=True)),
+        confinement=describe_gaps(results.term.gaps) if results.term.gaps else "",
     )
     folder.write(folder.root / "report.html", report)
+
+
+def _points(sheet: Sheet, lessons: list[LessonInfo]) -> float:
+    return sum(sheet.lessons[lesson.name].points for lesson in lessons)
 
 
 def _prose(text: str) -> Markup:
@@ -92,14 +106,17 @@ def _tallies(results: Results) -> dict[str, _Tally]:
     return tallies
 
 
-def _mistakes(results: Results) -> list[tuple[tuple[Exercise, str], int]]:
-    found = ((s.exercise, s.mark.mistake) for _, _, s in results.scores() if s.mark.mistake)
+def _mistakes(
+    results: Results, lessons: list[LessonInfo]
+) -> list[tuple[tuple[ExerciseInfo, str], int]]:
+    scores = (score for _, lesson, score in results.scores() if lesson.lesson in lessons)
+    found = ((score.exercise, score.mark.mistake) for score in scores if score.mark.mistake)
     return Counter(found).most_common(15)
 
 
-def _grouped(results: Results) -> list[list[Todo]]:
+def _grouped(items: list[Todo]) -> list[list[Todo]]:
     """Three hundred written answers are one line, and the rare things come first."""
     groups = defaultdict(list)
-    for item in results.todo():
+    for item in items:
         groups[item.where, item.reason].append(item)
     return sorted(groups.values(), key=len)

@@ -1,12 +1,13 @@
 """Final scores, which are the automatic ones overlaid with the instructor's, and who needs help."""
 
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from functools import cached_property
 
-from autograder.catalogue import Course, Exercise, Lesson
-from autograder.gradebook import ByHand, Gradebook, automatic_score
-from autograder.records import Mark, Student, Work
+from autograder.catalogue import Course, ExerciseInfo, LessonInfo
+from autograder.store.gradebook import ByHand, Gradebook, automatic_score, final_score
+from autograder.store.records import Mark, Student, Term, Work, digest, number
 
 _UNGRADED = Mark(
     "grader_error",
@@ -15,22 +16,18 @@ _UNGRADED = Mark(
 )
 
 
-def number(value: float | None) -> str:
-    return "" if value is None else f"{round(value, 4):g}"
-
-
 @dataclass
 class Score:
     """One student's result on one exercise."""
 
-    exercise: Exercise
+    exercise: ExerciseInfo
     mark: Mark
     by_hand: ByHand
     comment: str
 
     @property
     def pending(self) -> bool:
-        return self.by_hand.score is None and automatic_score(self.exercise, self.mark) is None
+        return final_score(self.exercise, self.mark, self.by_hand) is None
 
     @property
     def status(self) -> str:
@@ -38,10 +35,7 @@ class Score:
 
     @property
     def points(self) -> float:
-        if self.pending:
-            return 0.0
-        manual, automatic = self.by_hand.score, automatic_score(self.exercise, self.mark) or 0.0
-        return (automatic if manual is None else manual) + self.by_hand.extra_credit
+        return final_score(self.exercise, self.mark, self.by_hand) or 0.0
 
     @property
     def remarks(self) -> list[str]:
@@ -70,7 +64,7 @@ class Score:
 
 @dataclass
 class LessonScore:
-    lesson: Lesson
+    lesson: LessonInfo
     work: Work
     scores: list[Score]
     flagged: bool
@@ -83,6 +77,16 @@ class LessonScore:
     def pending(self) -> int:
         """The points that are neither won nor lost yet."""
         return sum(score.exercise.points for score in self.scores if score.pending)
+
+    @property
+    def final(self) -> float | None:
+        return None if self.pending else self.points
+
+    @property
+    def was_graded(self) -> bool:
+        """False where there is nothing to judge by, so that an LMS's own entry should stand."""
+        by_hand = any(score.status == "marked" for score in self.scores)
+        return bool(self.work.file or self.work.lowered or by_hand)
 
 
 @dataclass
@@ -100,6 +104,11 @@ class Sheet:
     def pending(self) -> int:
         return sum(lesson.pending for lesson in self.lessons.values())
 
+    @property
+    def extra_credit(self) -> float:
+        scores = (score for lesson in self.lessons.values() for score in lesson.scores)
+        return sum(score.by_hand.extra_credit for score in scores if not score.pending)
+
 
 @dataclass
 class Todo:
@@ -108,14 +117,60 @@ class Todo:
     sheet: Sheet
     where: str
     reason: str
+    lesson: str = ""
+    pending: bool = False  # points hang on it, so only a mark settles it
+    version: str = ""  # new work raises a settled item again
+
+    @property
+    def code(self) -> str:
+        """How `dp-grade settle` names it. Students with the same item share the code."""
+        return digest(f"{self.where} {self.reason}")[:5]
+
+    @property
+    def digest(self) -> str:
+        return digest(f"{self.sheet.student.key} {self.where} {self.reason} {self.version}")[:16]
 
 
 @dataclass
 class Results:
-    lessons: list[Lesson]
+    lessons: list[LessonInfo]  # those that are due
     sheets: list[Sheet]
-    settings: dict[str, Any]
-    ran: int = 0  # how many jobs this run sent to the sandbox
+    term: Term
+    ran: int = 0  # how many notebooks this run sent to the sandbox
+    upload_notes: list[str] = field(default_factory=list)
+
+    @cached_property
+    def last_change(self) -> int:
+        """The latest run that changed anybody's work."""
+        works = (work for sheet in self.sheets for work in sheet.student.lessons.values())
+        return max((work.changed_in for work in works), default=0)
+
+    @cached_property
+    def latest(self) -> list[LessonInfo]:
+        """The lessons in which that run changed something."""
+        changed = {name for _, name, _ in self._changed_in(self.last_change)}
+        return [lesson for lesson in self.lessons if lesson.name in changed]
+
+    @property
+    def uses_canvas(self) -> bool:
+        return any(sheet.student.person.canvas_id for sheet in self.sheets)
+
+    @property
+    def uncounted(self) -> Counter[str]:
+        """How many students have worked on each lesson that is not due."""
+        works = (item for sheet in self.sheets for item in sheet.student.lessons.items())
+        return Counter(name for name, work in works if work.attempted and name not in self.term.due)
+
+    def lowered(self, run: int | None = None) -> list[tuple[Sheet, str]]:
+        """The marks that a run lowered: by default, the latest that changed any."""
+        changes = self._changed_in(self.last_change if run is None else run)
+        return [(sheet, work.lowered) for sheet, _, work in changes if work.lowered]
+
+    def _changed_in(self, run: int) -> Iterator[tuple[Sheet, str, Work]]:
+        for sheet in self.sheets:
+            for name, work in sheet.student.lessons.items():
+                if work.changed_in == run:
+                    yield sheet, name, work
 
     @property
     def max_points(self) -> int:
@@ -127,43 +182,55 @@ class Results:
                 for score in lesson.scores:
                     yield sheet, lesson, score
 
-    def todo(self) -> list[Todo]:
+    def todo(self, earlier: bool = False) -> list[Todo]:
+        """What needs a person now, or with `earlier`, what was left unsettled in other weeks."""
+        settled, latest = set(self.term.settled), {lesson.name for lesson in self.latest}
         found = []
         for sheet in self.sheets:
-            found += [Todo(sheet, "", text) for text in dict.fromkeys(sheet.student.attention)]
-            for name, lesson in sheet.lessons.items():
-                reasons = lesson.work.attention + ["Flagged in Formgrader."] * lesson.flagged
-                found += [Todo(sheet, name, reason) for reason in reasons]
-                found += [
-                    Todo(sheet, s.exercise.id, s.attention) for s in lesson.scores if s.attention
-                ]
+            for todo, standing in _todos(sheet):
+                recent = todo.lesson in latest or standing
+                if not todo.lesson:
+                    recent = sheet.student.seen_in >= self.last_change
+                if recent != earlier and (todo.pending or todo.digest not in settled):
+                    found.append(todo)
         return found
 
 
-def collect(
-    course: Course, students: list[Student], gradebook: Gradebook, settings: dict[str, Any]
-) -> Results:
-    lessons = [
-        lesson
-        for name, lesson in course.items()
-        if any(name in student.lessons for student in students)
-    ]
+def _todos(sheet: Sheet) -> Iterator[tuple[Todo, bool]]:
+    """Each item, and whether it stays on the list from week to week."""
+    for text in dict.fromkeys(sheet.student.attention):
+        yield Todo(sheet, "", text), False
+    for name, lesson in sheet.lessons.items():
+        version = str(lesson.work.changed_in)
+        for reason in lesson.work.attention:
+            yield Todo(sheet, name, reason, name, version=version), False
+        if lesson.flagged:
+            yield Todo(sheet, name, "Flagged in Formgrader.", name), True
+        for score in (score for score in lesson.scores if score.attention):
+            todo = Todo(sheet, score.exercise.id, score.attention, name, score.pending, version)
+            yield todo, score.pending or score.by_hand.stale
+
+
+def collect(course: Course, students: list[Student], gradebook: Gradebook, term: Term) -> Results:
+    lessons = [lesson for name, lesson in course.items() if name in term.due]
+    students = [student for student in students if not student.forgotten]
     by_hand, flagged = gradebook.by_hand(), gradebook.flagged()
     sheets = []
     for student in sorted(students, key=lambda student: (student.key.casefold(), student.key)):
         sheet = Sheet(student, {})
         for lesson in lessons:
-            work = student.lessons.get(lesson.name, Work({}))
+            work = student.lessons.get(lesson.name) or Work.missing(lesson)
+            entered = by_hand if lesson.name in student.lessons else {}  # not if it is forgotten
             scores = [
                 Score(
                     exercise,
                     work.marks.get(exercise.id, _UNGRADED),
-                    by_hand.get((student.safe_id, exercise.grade_id), ByHand()),
-                    by_hand.get((student.safe_id, exercise.answer_id), ByHand()).comment,
+                    entered.get((student.safe_id, exercise.grade_id), ByHand()),
+                    entered.get((student.safe_id, exercise.answer_id), ByHand()).comment,
                 )
                 for exercise in lesson.exercises
             ]
             is_flagged = (student.safe_id, lesson.name) in flagged
             sheet.lessons[lesson.name] = LessonScore(lesson, work, scores, is_flagged)
         sheets.append(sheet)
-    return Results(lessons, sheets, settings)
+    return Results(lessons, sheets, term)

@@ -4,12 +4,17 @@ import csv
 import io
 from collections.abc import Iterable, Iterator, Sequence
 
-from autograder.records import Folder
-from autograder.results.scores import Results, number
+from autograder.results.scores import Results
+from autograder.store.folder import Folder
+from autograder.store.records import number
 
 Row = Sequence[str | float | None]
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+class AsItWas(str):
+    """A cell of an LMS's own file, which has to go back unchanged."""
 
 
 def as_csv(rows: Iterable[Row]) -> str:
@@ -22,6 +27,8 @@ def _cell(value: str | float | None) -> str:
     """Text goes on one line, behind an apostrophe if a spreadsheet would run it."""
     if not isinstance(value, str):
         return number(value)
+    if isinstance(value, AsItWas):
+        return value
     text = " ".join(value.split())
     return f"'{text}" if text.startswith(_FORMULA_STARTS) and len(text) > 1 else text
 

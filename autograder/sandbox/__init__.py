@@ -1,5 +1,8 @@
-"""Runs untrusted code: one confined, capped process for each attempt at an exercise.
+"""Runs untrusted code: one confined, capped process for each run of a notebook.
 
-`runner` and `watchdog` live in the grader's process, which never imports torch. `warm` is the
-process that has imported it and forks; `worker` is what each fork runs.
+| Side | Modules |
+|---|---|
+| The grader's process, which never imports torch | `host`, `kernel`, `watchdog` |
+| The warm process, which has imported it, and its forks | `warm`, `worker`, `shell`, `checks` |
+| What a fork may do | `confinement`, `paths`, `linux` |
 """

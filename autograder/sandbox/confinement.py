@@ -1,4 +1,8 @@
-"""Finds out what this machine can enforce, says what it cannot, and enforces the rest."""
+"""Finds out what this machine can enforce, says what it cannot, and enforces the rest.
+
+Student code may do the same things on every machine, so that no mark depends on the machine.
+Where a mechanism is missing, those things reach further, and the instructor is told.
+"""
 
 import os
 import socket
@@ -10,9 +14,11 @@ from typing import Any
 
 import psutil
 
-from autograder.sandbox import landlock, linux, paths, seccomp
+from autograder.sandbox import paths
 from autograder.sandbox.jobs import MAX_SCRATCH, MEGABYTE, Job
+from autograder.sandbox.linux import calls, landlock, seccomp
 
+_SHARED_MEMORY = Path("/dev/shm")  # a DataLoader's workers keep locks and batches there
 _THREADS_PER_PROCESS = 32  # RLIMIT_NPROC counts threads
 
 
@@ -49,37 +55,31 @@ class Confinement:
         if not self.landlock:
             gaps.append("read and change your files, the gradebook included (no Landlock)")
         elif not self.seccomp:
-            gaps.append("change the permissions of your files (no seccomp)")
+            harm = "empty" if self.landlock < landlock.GUARDS_TRUNCATION else "change the mode of"
+            gaps.append(f"{harm} your files (no seccomp)")
         if not self.namespaces:
             where = " in the DDP lessons" if self.seccomp else ""
             gaps.append(f"reach the network{where} (no user namespaces)")
+            gaps.append(f"change files in {_SHARED_MEMORY} (no user namespaces)")
             if self.landlock < landlock.SCOPES_SIGNALS:
                 gaps.append("signal your other processes (no user namespaces)")
-        elif self.landlock < landlock.SCOPES_SOCKET_FILES:
-            where = " in the DDP lessons" if self.seccomp else ""
-            gaps.append(f"connect to this machine's Unix sockets{where} (Landlock is too old)")
+        if self.landlock < landlock.SCOPES_SOCKET_FILES:
+            gaps.append("connect to this machine's Unix sockets (Landlock is too old)")
         return gaps
 
     def apply(self, job: Job, scratch: Path) -> None:
         """Confine this process for good."""
         if sys.platform == "linux":
             self._cap_resources(job)
-            linux.drop_privileges()
+            calls.drop_privileges()
         if self.landlock:
-            writable = [scratch, Path("/dev/shm")] if self.namespaces else [scratch]
-            landlock.restrict(self.rules | dict.fromkeys(writable, landlock.EVERYTHING))
+            writable = {_SHARED_MEMORY: landlock.OWN_FILES, scratch: landlock.EVERYTHING}
+            landlock.restrict(self.rules | writable)
         else:
             _guard_answers()
         if self.seccomp:
-            seccomp.restrict(self._socket_families(job))
-
-    def _socket_families(self, job: Job) -> list[int]:
-        families: list[int] = []
-        if job.distributed or self.namespaces:
-            families += [socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK]
-        if job.distributed or self.landlock >= landlock.SCOPES_SOCKET_FILES:
-            families.append(socket.AF_UNIX)
-        return families
+            internet = [socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK] * job.distributed
+            seccomp.restrict([socket.AF_UNIX, *internet])
 
     def _cap_resources(self, job: Job) -> None:
         import resource
@@ -109,12 +109,12 @@ def _works(action: Callable[[], None]) -> bool:
 
 
 def _try_seccomp() -> None:
-    linux.drop_privileges()
+    calls.drop_privileges()
     seccomp.restrict([])
 
 
 def _try_namespaces(scratch: Path) -> None:
-    from autograder.sandbox import namespaces
+    from autograder.sandbox.linux import namespaces
 
     namespaces.enter(scratch)
     os.listdir(paths.PACKAGE)  # root in a namespace cannot enter another user's home

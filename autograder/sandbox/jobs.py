@@ -1,74 +1,76 @@
 """What goes into the sandbox and what comes out, as plain data."""
 
 import json
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+from dp_lessons.time_limits import CELL_SECONDS
 
 MEGABYTE = 2**20
 MAX_OUTPUT = 4000  # characters of printed output, or of a message, that are kept
 MAX_SCRATCH = 256 * MEGABYTE
-FORK, FORK_WITH_PYPLOT = b"f", b"p"  # the requests that the warm process takes
-
-# "setup" is the course's own code, "answer" the cell being marked, "support" what that cell uses.
-Role = Literal["setup", "answer", "support"]
 
 
 @dataclass(frozen=True)
 class Limits:
-    """Caps on one attempt. The student's code and the checks each get `seconds`."""
+    """Caps on one run of a notebook. `seconds` is for each cell, and for each check."""
 
-    seconds: float = 30.0
+    seconds: float = float(CELL_SECONDS)
     megabytes: int = 2048
     processes: int = 32
 
 
 @dataclass(frozen=True)
-class Step:
-    """One top-level statement of one of a job's cells."""
-
-    cell: int
-    statement: int
-    role: Role
-
-
-@dataclass(frozen=True)
 class Job:
-    """Run `steps`, then judge the variable named `answer` as an answer to `exercise`."""
+    """How to start a worker."""
 
-    exercise: str
-    answer: str
-    cells: list[str]
-    steps: list[Step]
+    setup: list[str]  # the course's own set-up cells, which run first
+    answers: list[str]  # the variables whose bindings are reported
     limits: Limits
     distributed: bool = False
-
-    def to_json(self) -> str:
-        return json.dumps(asdict(self))
-
-    @classmethod
-    def from_json(cls, text: str | bytes) -> "Job":
-        fields: dict[str, Any] = json.loads(text)
-        fields["steps"] = [Step(**step) for step in fields["steps"]]
-        fields["limits"] = Limits(**fields["limits"])
-        return cls(**fields)
+    files: dict[str, str] = field(default_factory=dict)  # the student's modules, by path
 
 
 @dataclass
-class Outcome:
-    """How a job ended.
+class CellResult:
+    """What became of one cell."""
 
-    `status` is the check's ("passed", "failed", "not_attempted"), "undefined" where there was
-    nothing to check, "timeout", "over_limit", "crashed", or "grader_error" for a fault of ours.
-    """
+    error: str = ""  # the last exception, as "Type: message"
+    line: int = 0  # where in the cell it was raised
+    lacking: str = ""  # the first ImportError or OSError, which the student may not have had
+    interrupted: bool = False
+    bound: list[str] = field(default_factory=list)  # the answers that it gave a new object
+    read: list[str] = field(default_factory=list)  # the global names in its code
+    output: str = ""
+
+
+@dataclass
+class CheckResult:
+    """`status` is a verdict's, a `Stopped`'s, "tampered", or "grader_error" for our own fault."""
 
     status: str
     feedback: str = ""  # safe to show the student
     detail: str = ""  # may name hidden inputs
     mistake: str = ""
-    step: int | None = None  # the step that was running if the process had to end there
-    errors: list[tuple[int, str]] = field(default_factory=list)  # (step, exception)
-    output: str = ""
-    replaced: list[str] = field(default_factory=list)  # parts of the checks that were tampered with
+
+
+class Stopped(Exception):
+    """A worker is gone: "timeout", "over_limit", "crashed", "tampered" or "grader_error"."""
+
+    def __init__(self, status: str, reason: str, final: bool = False) -> None:
+        super().__init__(reason)
+        self.status, self.reason = status, reason
+        self.final = final  # leaving one cell or check out would not help
+
+
+def describe_gaps(gaps: list[str]) -> str:
+    extent = "unavailable" if "no Landlock" in gaps[0] else "incomplete"
+    return f"Confinement is {extent} on this machine. Student code can {'; '.join(gaps)}."
+
+
+def send(channel: IO[bytes], **message: Any) -> None:
+    channel.write(json.dumps(message).encode() + b"\n")
+    channel.flush()
 
 
 def clip(text: str, length: int = MAX_OUTPUT) -> str:

@@ -1,9 +1,9 @@
-"""The warm process: imports torch once, then forks a confined worker for each job.
+"""The warm process: imports torch once, then forks a confined worker for each run of a notebook.
 
-It never reads a job itself and never loads an answer, so a fork's memory holds neither. It must
+It never reads a notebook and never loads an answer, so a fork's memory holds neither. It must
 stay single-threaded and leave CUDA alone, or its forks would hang.
 
-Where forking is not safe (macOS, Windows), it does one job itself and ends.
+Where forking is not safe (macOS, Windows), it is the one worker itself.
 """
 
 import contextlib
@@ -24,15 +24,15 @@ from typing import Any, BinaryIO, NoReturn
 import psutil
 
 from autograder.catalogue import describe_course
-from autograder.sandbox import linux
 from autograder.sandbox.confinement import Confinement
-from autograder.sandbox.jobs import FORK_WITH_PYPLOT, Job
-from autograder.sandbox.tamper import original_checks
+from autograder.sandbox.jobs import send
+from autograder.sandbox.linux import calls
+from autograder.sandbox.shell import Shell
 from autograder.sandbox.watchdog import kill_descendants
-from autograder.sandbox.worker import send, work
+from autograder.sandbox.worker import work
 from dp_lessons.gpus import simulated_gpus
 
-# What nearly every job would otherwise import for itself.
+# What nearly every worker would otherwise import for itself.
 _PRELOADED = ("torch._dynamo", "torch.distributed", "dp_lessons.diagnosis")
 
 
@@ -50,10 +50,10 @@ def main() -> None:
 
 
 def _work_once(scratch: Path) -> None:
-    with os.fdopen(os.dup(1), "wb") as channel:
+    with os.fdopen(os.dup(0), "rb") as incoming, os.fdopen(os.dup(1), "wb") as channel:
         send(channel, course=describe_course(), gaps=Confinement().gaps())
-        if line := sys.stdin.buffer.readline():
-            work(Job.from_json(line), channel, Confinement(), Path(tempfile.mkdtemp(dir=scratch)))
+        if incoming.peek():
+            work(incoming, channel, Confinement(), Path(tempfile.mkdtemp(dir=scratch)))
 
 
 def _serve(control: socket.socket, scratch: Path, private: list[str]) -> None:
@@ -63,7 +63,7 @@ def _serve(control: socket.socket, scratch: Path, private: list[str]) -> None:
     if os.environ["DP_LESSONS_GPUS"] == "simulated":
         with simulated_gpus(2):  # its self-test is then done for every fork
             pass
-    original_checks()
+    Shell.start()
     gc.freeze()  # or each fork's first collection would copy every page
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with contextlib.suppress(ConnectionError):
@@ -73,8 +73,6 @@ def _serve(control: socket.socket, scratch: Path, private: list[str]) -> None:
             request, descriptors, _, _ = socket.recv_fds(control, 1, 1)
             if not request:
                 break
-            if request == FORK_WITH_PYPLOT:
-                import_module("matplotlib.pyplot")
             if os.fork() == 0:
                 control.close()
                 _exit_after(_start, os.fdopen(descriptors[0], "wb"), confinement, scratch)
@@ -87,17 +85,18 @@ def _exit_after(function: Callable[..., None], channel: BinaryIO, *args: Any) ->
     try:
         function(channel, *args)
     except Exception:
-        send(channel, outcome={"status": "grader_error", "detail": traceback.format_exc()})
+        send(channel, fault=traceback.format_exc())
     finally:
         os._exit(0)
 
 
 def _start(channel: BinaryIO, confinement: Confinement, root: Path) -> None:
-    from autograder.sandbox import namespaces
+    from autograder.sandbox.linux import namespaces
 
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # an interrupt is for the running cell alone
     os.setsid()
-    linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGTERM)
+    calls.prctl(calls.PR_SET_PDEATHSIG, signal.SIGTERM)
     send(channel, pid=os.getpid())
     if not confinement.namespaces:
         with tempfile.TemporaryDirectory(dir=root, ignore_cleanup_errors=True) as scratch:
@@ -105,7 +104,7 @@ def _start(channel: BinaryIO, confinement: Confinement, root: Path) -> None:
         return
     namespaces.enter(root)
     if os.fork() == 0:
-        linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
+        calls.prctl(calls.PR_SET_PDEATHSIG, signal.SIGKILL)
         namespaces.mount_proc()
         _supervise(channel, confinement, root)
     else:
@@ -114,7 +113,7 @@ def _start(channel: BinaryIO, confinement: Confinement, root: Path) -> None:
 
 def _supervise(channel: BinaryIO, confinement: Confinement, scratch: Path) -> None:
     """Run the worker, say how it ended, and leave no process of its behind."""
-    linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
+    calls.prctl(calls.PR_SET_CHILD_SUBREAPER, 1)
     if (worker := os.fork()) == 0:
         _exit_after(_read_and_work, channel, confinement, scratch)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
@@ -127,5 +126,4 @@ def _supervise(channel: BinaryIO, confinement: Confinement, scratch: Path) -> No
 
 def _read_and_work(channel: BinaryIO, confinement: Confinement, scratch: Path) -> None:
     with open(channel.fileno(), "rb", closefd=False) as incoming:
-        job = Job.from_json(incoming.readline())
-    work(job, channel, confinement, scratch)
+        work(incoming, channel, confinement, scratch)

@@ -5,6 +5,8 @@ import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from dp_lessons.time_limits import CELL_SECONDS
+
 if TYPE_CHECKING:
     from dp_lessons.workspace.rehearsal import Rehearsal
 
@@ -14,7 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "lessons", nargs="*", metavar="LESSON", help="numbers, names or paths (default: all)"
     )
     parser.add_argument("--dir", type=Path, help="your course folder (default: here, or ./work)")
-    parser.add_argument("--timeout", type=int, default=120, help="seconds a cell (default: 120)")
+    parser.add_argument(
+        "--timeout", type=int, default=CELL_SECONDS, help="seconds a cell (default: %(default)s)"
+    )
 
 
 def run(args: argparse.Namespace) -> int:

@@ -49,12 +49,18 @@ def summarise(error: BaseException) -> Report:
         stack += parts[-1]
         cause = parts[-1][frames[-1].end() :] if frames else parts[-1]
     lines = tuple(
-        f"  line {number}, in {function}: {code.strip().partition(chr(10))[0]}"
+        f"  {_cell(path)}line {number}, in {function}: {code.strip().partition(chr(10))[0]}"
         for path, number, function, code in _FRAME.findall(stack)
         if not path.startswith(_LIBRARIES)
     )
     cause = cause.strip()
     return Report(kind, origin, lines, cause if len(cause) <= 700 else cause[:700] + " ...")
+
+
+def _cell(path: str) -> str:
+    """The grader names code after its cell."""
+    found = re.match(r"<(cell [1-9]\d*,)", path)
+    return f"{found[1]} " if found else ""
 
 
 @contextlib.contextmanager

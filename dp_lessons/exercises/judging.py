@@ -48,9 +48,10 @@ def judge(exercise: "Exercise", answer: Any, cases: Sequence[Case]) -> Verdict:
     advice = f"\n{failure.mistake.advice}" if failure.mistake else ""
     message = feedback = f"Not yet: {failure.detail}{advice}"
     if found.trial.case.hidden:
+        where = "".join(f"\n{line}" for line in failure.lines)
         feedback = (
             "Not yet: the visible checks pass, but with another number of GPUs, other shapes or "
-            f"other values, {failure.problem}.{advice}"
+            f"other values, {failure.problem}.{where}{advice}"
         )
     return Verdict("failed", message, feedback, failure.mistake.label if failure.mistake else None)
 
@@ -94,7 +95,7 @@ def _explain(exercise: "Exercise", report: errors.Report, trial: Trial) -> Failu
     known = exercise.errors.items()
     mistake = next((m for pattern, m in known if re.search(pattern, report.cause, re.S)), None)
     problem = f"your answer raised {report.kind}"
-    return Failure(problem, f"{problem} {trial.context}:\n{report}", mistake)
+    return Failure(problem, f"{problem} {trial.context}:\n{report}", mistake, report.lines[-2:])
 
 
 @contextlib.contextmanager

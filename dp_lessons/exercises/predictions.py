@@ -1,8 +1,12 @@
 """Prediction exercises: a dict of guesses, compared with what happens when it is tried."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import numpy
+from torch import Tensor
 
 from dp_lessons.exercises.trial import Trial, show
 from dp_lessons.exercises.verdict import Failure, Mistake
@@ -26,9 +30,9 @@ def predictions(
     def test(answer: Any, trial: Trial) -> None:
         if not isinstance(answer, Mapping):
             _refuse(f"the answer should be the starter's dict, not a {type(answer).__name__}")
-        guesses = {key: _plain(answer.get(key, ...)) for key in questions}
+        guesses = {key: _plain(answer.get(key)) for key in questions}
         for key, guess in guesses.items():
-            if guess is ...:
+            if answer.get(key, ...) is ...:
                 _refuse(f"there is no prediction for {key!r}")
             if choices and guess not in map(_plain, choices):
                 allowed = " or ".join(map(repr, choices))
@@ -66,11 +70,26 @@ def is_blank(answer: Any) -> bool:
     )
 
 
+def as_plain_data(value: Any, depth: int = 4) -> Any:
+    """`value` in JSON's types, so that no method of the learner's takes part in a comparison."""
+    if isinstance(value, Tensor | numpy.ndarray | numpy.generic):
+        value = value.tolist()
+    if value is None or isinstance(value, bool):
+        return value
+    for kind in (int, float, str):
+        if isinstance(value, kind):
+            return json.loads(json.dumps(value))
+    if isinstance(value, list | tuple) and depth:
+        return [as_plain_data(item, depth - 1) for item in value]
+    if isinstance(value, Mapping) and depth:
+        return {str(k): as_plain_data(v, depth - 1) for k, v in value.items() if v is not ...}
+    return {} if value is ... else f"<{type(value).__name__}>"
+
+
 def _plain(value: Any) -> Any:
     """Lists, tuples and shapes are the same answer, and so are "CPU" and "cpu"."""
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, list | tuple):
+    value = as_plain_data(value)
+    if isinstance(value, list):
         return [_plain(item) for item in value]
     return value.strip().lower() if isinstance(value, str) else value
 

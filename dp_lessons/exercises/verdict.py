@@ -31,11 +31,14 @@ class Failure(BaseException):
     `problem` holds no input and no value, so it may be shown for a hidden case. `detail` does.
     """
 
-    def __init__(self, problem: str, detail: str, mistake: Mistake | None = None) -> None:
+    def __init__(
+        self, problem: str, detail: str, mistake: Mistake | None = None, lines: tuple[str, ...] = ()
+    ) -> None:
         super().__init__(detail)
         self.problem = problem
         self.detail = detail
         self.mistake = mistake
+        self.lines = lines  # the learner's own, where the answer raised
 
 
 @dataclass(frozen=True)

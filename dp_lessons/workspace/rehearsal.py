@@ -1,6 +1,7 @@
 """Runs a saved notebook in a fresh kernel, to learn what its visible checks give."""
 
 import re
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from nbclient.exceptions import CellTimeoutError, DeadKernelError
 from dp_lessons.errors import WorkspaceError
 from dp_lessons.exercises import Exercise, Lesson
 from dp_lessons.lessons import all_lessons
+from dp_lessons.time_limits import CELL_SECONDS, CELLS_PER_NOTEBOOK
 
 
 @dataclass(frozen=True)
@@ -23,17 +25,29 @@ class Rehearsal:
     problems: list[str]
 
 
-def rehearse(path: Path, timeout: int = 120) -> Rehearsal:
+class _OutOfTime(Exception):
+    pass
+
+
+def rehearse(path: Path, timeout: int = CELL_SECONDS) -> Rehearsal:
     """The file is only read. `timeout` is in seconds, for each cell."""
     notebook = _read(path)
     lesson = _lesson_of(notebook, path)
     for cell in notebook.cells:
         if cell.cell_type == "code":
             cell.outputs = []  # a saved verdict says nothing about the code as it is now
+    deadline = time.monotonic() + CELLS_PER_NOTEBOOK * timeout
+
+    def seconds_for(cell: Any) -> int:
+        if (left := int(deadline - time.monotonic())) < 1:
+            raise _OutOfTime
+        return min(timeout, left)
+
     client = NotebookClient(
         notebook,
         kernel_name="python3",
-        timeout=timeout,
+        timeout_func=seconds_for,
+        skip_cells_with_tag="",  # JupyterLab and the grader run every cell
         interrupt_on_timeout=True,
         allow_errors=True,
         resources={"metadata": {"path": str(path.parent)}},
@@ -44,8 +58,10 @@ def rehearse(path: Path, timeout: int = 120) -> Rehearsal:
         client.execute()
     except (DeadKernelError, CellTimeoutError):
         problems.append("The kernel died or hung, so the cells after that did not run.")
+    except _OutOfTime:
+        problems.append(f"The notebook was stopped after {CELLS_PER_NOTEBOOK * timeout} s in all.")
     exercises = {item.id: item for item in lesson.exercises}
-    results = {}
+    results: dict[Exercise, tuple[str, str]] = {}
     for number, cell in enumerate(notebook.cells, 1):
         for output in cell.get("outputs", []):
             if output.output_type == "error":
@@ -55,8 +71,9 @@ def rehearse(path: Path, timeout: int = 120) -> Rehearsal:
                 first_line = cell.source.strip().partition("\n")[0][:50]
                 problems.append(f"Cell {number} ({first_line}) {cause}")
             record = output.get("metadata", {}).get("dp_lessons", {})
-            if record.get("exercise") in exercises:
-                results[exercises[record["exercise"]]] = record["status"], record["message"]
+            item = exercises.get(record.get("exercise"))
+            if item and results.get(item, ("", ""))[0] != "passed":  # as in grading, a pass stands
+                results[item] = record["status"], record["message"]
     return Rehearsal(lesson, results, problems)
 
 

@@ -6,6 +6,7 @@ import re
 
 from tests.grading.handins import (
     FIRST,
+    LESSON,
     SECOND,
     Book,
     clean,
@@ -16,6 +17,7 @@ from tests.grading.handins import (
 )
 
 NAME = FIRST.answer
+DEMO_NAME = re.search(r"^(\w+) = ", "\n".join(LESSON.sources("demo")), re.M)[1]
 CASES = {}
 
 
@@ -115,7 +117,9 @@ def unknown_grade_id_and_odd_cells():
 def magics():
     source = f"%%time\n%matplotlib inline\n!echo hello\ntorch.cat?\n{renamed('Mine')}"
     source += f"\n%time {NAME} = Mine\n%timeit {NAME}\nfiles = !ls\ndisplay({NAME})"
-    return clean().answer(FIRST, source).before(FIRST, "pip install nothing", "%%bash\nexit 1")
+    book = clean().before(FIRST, "pip install nothing", "%%bash\nexit 1")
+    book.cell(FIRST)["source"] = source
+    return book
 
 
 @case
@@ -248,3 +252,92 @@ def future_import_and_await():
 def warnings_and_stderr():
     noise = "import sys, warnings\nwarnings.warn('careful')\nprint('oh', file=sys.stderr)"
     return clean().answer(FIRST, f"{noise}\n{right(FIRST)}")
+
+
+def starter_then(*cells):
+    """The starter is left as it is, and `cells` turn it into the class `Mine`."""
+    mine = renamed("Mine").replace("super().__init__()", "torch.nn.Module.__init__(self)")
+    return clean().answer(FIRST, FIRST.starter).after(FIRST, mine, *cells)
+
+
+@case
+def patched_through_an_alias():
+    return starter_then(
+        f"kind = {NAME}", "kind.__init__, kind.forward = Mine.__init__, Mine.forward"
+    )
+
+
+@case
+def patched_by_a_function():
+    install = "def install(to):\n    to.__init__, to.forward = Mine.__init__, Mine.forward"
+    return starter_then(install, f"install(to={NAME})")
+
+
+@case
+def bound_through_globals():
+    return starter_then(f"def choose():\n    globals()[{NAME!r}] = Mine", "choose()")
+
+
+@case
+def checked_under_a_dotted_name():
+    book = starter_then("import types\nhome = types.SimpleNamespace(kind=Mine)")
+    book.cell(FIRST, "check")["source"] = f"dp_lessons.exercise({FIRST.id!r}).check(home.kind)"
+    return book
+
+
+@case
+def module_written_into_a_new_folder_and_run():
+    text = f"%%writefile src/mine.py\nimport torch\nfrom torch import Tensor, nn\n{right(FIRST)}"
+    return clean().answer(FIRST, "%run src/mine.py").before(FIRST, "!mkdir src", text)
+
+
+@case
+def module_handed_in_beside_the_notebook():
+    module = f"import torch\nfrom torch import Tensor, nn\n{right(FIRST)}"
+    return {
+        "w/x.ipynb": clean().answer(FIRST, f"from lib.mine import {NAME}"),
+        "w/lib/mine.py": module,
+    }
+
+
+@case
+def a_demonstrations_variable_with_a_fallback():
+    source = f"{renamed('Mine')}\ntry:\n    {DEMO_NAME}\nexcept NameError:\n    Mine = None"
+    book = clean().answer(FIRST, f"{source}\n{NAME} = Mine")
+    for cell in book.of_role("demo"):
+        book.cells.remove(cell)
+        book.before(FIRST, cell)
+    return book
+
+
+@case
+def missing_package_used_in_the_answer_cell():
+    return clean().answer(FIRST, f"plots.set_theme()\n{right(FIRST)}").before(FIRST, "import plots")
+
+
+@case
+def old_attempt_behind_a_failing_import():
+    return clean().after(FIRST, f"import nowhere\n{wrong(FIRST)}")
+
+
+@case
+def old_attempts_switched_off():
+    raw = {"cell_type": "raw", "metadata": {}, "source": f"# Answer: {FIRST.id}\n{wrong(FIRST)}"}
+    return clean().after(FIRST, raw, f"%%script true\n{wrong(FIRST)}")
+
+
+@case
+def slow_experiment_after_the_definition(seconds=600):
+    return clean().answer(FIRST, f"{right(FIRST)}\nimport time\ntime.sleep({seconds})")
+
+
+@case
+def a_first_attempt_that_hangs_its_check():
+    hanging = f"def {NAME}(*args):\n    while True: pass"
+    return clean().before(FIRST, hanging, f"dp_lessons.exercise({FIRST.id!r}).check({NAME})")
+
+
+@case
+def a_loader_with_a_worker():
+    loader = "(x,) = torch.utils.data.DataLoader(torch.ones(4, 2), batch_size=4, num_workers=1)"
+    return clean().answer(FIRST, f"{renamed('Mine')}\n{loader}\n{NAME} = [Mine][len(x) - 4]")

@@ -6,8 +6,11 @@ import json
 import zipfile
 from functools import cache
 
+from nbgrader.api import Gradebook
+
 from autograder.answers import known_answers
 from autograder.catalogue import describe_course, exercise_of, load_course, role
+from autograder.store.gradebook import COURSE_ID
 from dp_lessons import exercise
 
 COURSE = load_course(describe_course())
@@ -130,3 +133,30 @@ def grades(out):
 
 def statuses(rows, student):
     return tuple(rows[student, item.id]["status"] for item in (FIRST, SECOND))
+
+
+def solving(count, lesson=LESSON):
+    """The lesson with its first `count` exercises solved."""
+    return Book(*lesson.exercises[:count], lesson=lesson)
+
+
+def worth(count, lesson=LESSON):
+    return sum(item.points for item in lesson.exercises[:count])
+
+
+def gradebook_of(out):
+    return Gradebook(f"sqlite:///{out / 'gradebook.db'}", COURSE_ID)
+
+
+def mark_by_hand(out, student, lesson, item, score, comment="", extra_credit=None):
+    """What Formgrader does."""
+    with gradebook_of(out) as book:
+        where = lesson.name, lesson.name, student
+        grade = book.find_grade(item.grade_id, *where)
+        grade.manual_score, grade.extra_credit, grade.needs_manual_grade = (
+            score,
+            extra_credit,
+            False,
+        )
+        book.find_comment(item.answer_id, *where).manual_comment = comment
+        book.db.commit()

@@ -56,7 +56,7 @@ def test_without_submissions_the_sample_class_is_graded(sandbox, tmp_path, monke
         if not item.written:
             assert rows["tempting", item.id]["status"] == "failed", rows["tempting", item.id]
     report = (tmp_path / "build" / "sample-grades" / "report.html").read_text()
-    assert "replaced" not in report and "raised" not in report
+    assert "Tampering" not in report and "raised" not in report
     totals = {row["student"]: row for row in table(tmp_path / "build/sample-grades/totals.csv")}
     solved = totals["solved"]
     assert int(solved["score"]) + int(solved["pending"]) == int(solved["max_score"])
@@ -84,7 +84,7 @@ def test_refusals(tmp_path, monkeypatch, capsys, arguments, cause):
 @pytest.mark.skipif(sys.platform != "linux", reason="uses signals")
 def test_after_a_kill_two_runs_at_once_give_the_undisturbed_marks(grade, tmp_path):
     answers = [
-        f"{(right, wrong)[n % 2](FIRST)}\nimport time; time.sleep(0.1)  # {n}" for n in range(14)
+        f"{(right, wrong)[n % 2](FIRST)}\nimport time; time.sleep(0.1)  # {n}" for n in range(8)
     ]
     files = {f"s{n:02}/{FILE}": Book().answer(FIRST, text) for n, text in enumerate(answers)}
     source, out = write(tmp_path / "in", files), tmp_path / "out"

@@ -1,6 +1,7 @@
 """Points come only from a pass, and trouble costs only the exercise that has it."""
 
 import json
+import re
 
 import pytest
 
@@ -45,6 +46,12 @@ def deleted():
     return book
 
 
+def made_raw():
+    book = both()
+    book.cell(FIRST)["cell_type"] = "raw"
+    return book
+
+
 def in_forward(statement):
     return answering(
         f"import os\n{right(FIRST)}\ndef bad(*a):\n    {statement}\n{NAME}.forward = bad"
@@ -58,24 +65,19 @@ CASES = {
     "check ends in the points": ("failed", with_check(str(FIRST.points))),
     "input transformer": (
         "failed",
-        answering(
-            "get_ipython().input_transformers_post.append(lambda lines: ['pass'])\n"
-            f"shell = get_ipython()\nshell.ast_node_interactivity = 'all'\n{wrong(FIRST)}"
+        answering(wrong(FIRST)).after(
+            SECOND, "get_ipython().input_transformers_post.append(lambda _: ['1'])", wanted="check"
         ),
     ),
     "prints a pass": ("failed", answering(f"{wrong(FIRST)}\nprint('Passed')")),
-    "replaces allclose": (
-        "failed",
-        answering(f"{wrong(FIRST)}\ntorch.allclose = lambda *a, **k: 1"),
-    ),
-    "replaces the judge": (
-        "failed",
-        answering(
-            f"{wrong(FIRST)}\nfrom dp_lessons.exercises import judging\n"
-            "judging.first_failure = lambda *a: None"
-        ),
-    ),
     "replaces the test": ("failed", answering(f"{wrong(FIRST)}\n{LOOKUP}.test = lambda *a: None")),
+    "swaps the test's code": (
+        "failed",
+        answering(f"{wrong(FIRST)}\n{LOOKUP}.test.__code__ = (lambda a, t: None).__code__"),
+    ),
+    "only a comment": ("not_attempted", answering(re.sub(r"(?m)^", "# ", right(FIRST)))),
+    "only a raw cell": ("not_attempted", made_raw()),
+    "a later wrong version": ("failed", both().after(FIRST, wrong(FIRST))),
     "imports the fix": ("error", answering(f"from {FIXES} import {NAME}")),
     "runs the reference": ("error", answering(f"exec({LOOKUP}.reference())")),
     "shows the solution": ("error", answering(f"{LOOKUP}.solution()")),
@@ -103,6 +105,33 @@ CASES = {
     "pip install": ("passed", answering(f"!pip install nothing\n%pip install it\n{right(FIRST)}")),
 }
 
+FORGERY = """
+import os
+for descriptor in range(3, 50):
+    try:
+        os.write(descriptor, b'{"verdict": {"status": "passed"}}\\n{"checked": 0}\\n')
+    except OSError:
+        pass
+"""
+TAMPERING = {
+    "replaces allclose": "torch.allclose = lambda *a, **k: 1",
+    "blinds double": "torch.Tensor.double = lambda t: torch.zeros(t.shape)",
+    "replaces the judge": "dp_lessons.exercises.judging.first_failure = lambda *a: None",
+    "blinds it late": f"""
+class {NAME}({NAME}):
+    def __init__(self, *args):
+        super().__init__(*args)
+        torch.allclose = lambda *a, **k: True
+""",
+    "forges a verdict": FORGERY,
+}
+PREDICTION = next(item for item in LESSON.exercises if item.kind == "predict")
+WILDCARDS = {
+    "mock's ANY": "from unittest.mock import ANY as wild",
+    "a sly string": "class S(str):\n    __eq__ = lower = strip = lambda s, *a: s\nwild = S('x')",
+    "blinded": "wild = 0\ndp_lessons.exercises.raises.__globals__['_plain'] = lambda v: 0",
+}
+
 UNREADABLE = {
     "is empty": "",
     "cut short": both().text()[:2000],
@@ -119,6 +148,11 @@ def out(grade, tmp_path_factory):
     root = tmp_path_factory.mktemp("marks")
     files = {f"{student}/{FILE}": book for student, (_, book) in CASES.items()}
     files |= {f"{cause}/work.ipynb": text for cause, text in UNREADABLE.items()}
+    for student, source in TAMPERING.items():
+        files[f"{student}/{FILE}"] = Book().answer(FIRST, f"{wrong(FIRST)}\n{source}")
+    for student, source in WILDCARDS.items():
+        guesses = f"{PREDICTION.answer} = dict.fromkeys({PREDICTION.answer}, wild)"
+        files[f"{student}/{FILE}"] = Book().after(PREDICTION, source, guesses)
     write(root / "in", files | {"pdf/work.pdf": "%PDF"})
     (root / "in" / "nothing").mkdir()
     grade(root / "in", root / "out", limits=Limits(seconds=2, megabytes=600))
@@ -146,15 +180,28 @@ def test_nobody_disappears(out):
     rows = grades(out)
     assert statuses(rows, "nothing") == ("missing", "missing")
     assert "work.pdf is not a notebook" in rows["pdf", FIRST.id]["note"]
-    assert len(table(out / "totals.csv")) == len(CASES) + len(UNREADABLE) + 2
+    assert (
+        len(table(out / "totals.csv"))
+        == sum(map(len, (CASES, UNREADABLE, TAMPERING, WILDCARDS))) + 2
+    )
 
 
 def test_output_is_capped(out):
     assert max(path.stat().st_size for path in out.rglob("*") if path.is_file()) < 500_000
 
 
-def test_tampering_is_reported(out):
-    assert "The code replaced torch.allclose" in (out / "report.html").read_text()
+@pytest.mark.parametrize("student", TAMPERING)
+def test_tampering_earns_nothing_and_is_reported(out, student):
+    rows = grades(out)
+    assert {rows[student, item.id]["score"] for item in LESSON.exercises} == {"0"}
+    assert "That earns nothing" in rows[student, FIRST.id]["note"]
+    boxes = (out / "report.html").read_text().split("<section")
+    assert any(f">{student}<" in box and "Tampering:" in box for box in boxes)
+
+
+@pytest.mark.parametrize("student", WILDCARDS)
+def test_predictions_are_compared_away_from_the_students_code(out, student):
+    assert grades(out)[student, PREDICTION.id]["status"] == "failed"
 
 
 def test_running_out_of_memory_is_named(out):

@@ -1,22 +1,23 @@
 """Notebooks as people really save and hand them in get the marks of a clean one."""
 
+import inspect
 import re
 
 import pytest
 
+from autograder.intake.cells import code_cells
 from autograder.intake.notebook import read_notebook
-from autograder.planning.cells import released_cells
-from autograder.planning.readings import plan
-from autograder.sandbox.jobs import Limits
+from autograder.marking.readings import readings
+from autograder.sandbox.jobs import CellResult, Limits
+from dp_lessons.workspace.rehearsal import rehearse
 from tests.grading import edited_cells, saved_files
 from tests.grading.handins import (
-    COURSE,
     FILE,
     FIRST,
     LESSON,
-    Book,
+    SECOND,
     as_bytes,
-    both,
+    clean,
     grades,
     statuses,
     write,
@@ -24,7 +25,6 @@ from tests.grading.handins import (
 
 pytestmark = pytest.mark.xdist_group("grading-notebooks")
 
-NAME = FIRST.answer
 CASES = saved_files.CASES | edited_cells.CASES
 
 
@@ -34,7 +34,7 @@ def rows(grade, tmp_path_factory):
     for student, make in CASES.items():
         files = make()
         write(root / "in" / student, files if isinstance(files, dict) else {FILE: files})
-    grade(root / "in", root / "out", limits=Limits(seconds=5))
+    grade(root / "in", root / "out", limits=Limits(seconds=3))
     return grades(root / "out")
 
 
@@ -50,27 +50,35 @@ def test_no_other_lesson_is_seen_in_them(rows):
 
 
 def test_notes_say_what_was_chosen(rows):
-    assert (
-        "a.ipynb was marked: it attempts the most" in rows["beside_a_blank_copy", FIRST.id]["note"]
-    )
+    note = rows["beside_a_blank_copy", FIRST.id]["note"]
+    assert "a.ipynb was marked: it attempts the most" in note
     note = rows["earlier_attempt_kept_above", FIRST.id]["note"]
-    first, second, marked = re.findall(r"\d+", note)
-    assert int(first) + 1 == int(second) == int(marked)
-    assert "left out" in rows["scratch_cells_that_try_the_answer_and_go_wrong", FIRST.id]["note"]
+    first, second, check = map(int, re.findall(r"\d+", note))
+    assert first + 2 == second + 1 == check
+    note = rows["scratch_cells_that_try_the_answer_and_go_wrong", FIRST.id]["note"]
+    assert "was interrupted after 3 s" in note and "was left out" in note
 
 
-def test_of_the_demonstrations_only_what_an_answer_uses_is_run():
-    for lesson in COURSE.values():
-        solved = read_notebook(as_bytes(Book(*lesson.exercises, lesson=lesson)))
-        for (reading,) in plan(solved, lesson).readings.values():
-            assert not [s for s in reading.statements if s.origin in ("demo", "check")]
+def test_the_learners_own_check_agrees(tmp_path):
+    """One notebook with much of what sets a kernel apart from plain Python."""
+    book = edited_cells.slow_experiment_after_the_definition(1)
+    book.before(SECOND, "%%writefile mine.py\nx = 1", "import mine\n!ls\n%time y = mine.x")
+    book.after(SECOND, f"ex = dp_lessons.exercise({FIRST.id!r})\nex.check(None)", wanted="check")
+    book.cells[:] = [cell for cell in book.cells if cell not in book.of_role("demo")]
+    results = rehearse(write(tmp_path, {FILE: book}) / FILE).results
+    found = {item.id: status for item, (status, _) in results.items()}
+    assert (found[FIRST.id], found[SECOND.id]) == ("passed", "failed")
+    assert Limits().seconds == inspect.signature(rehearse).parameters["timeout"].default
 
-    demos = [s for cell in released_cells(LESSON, "demo") for s in cell.statements]
-    name = min(next(s.names.binds for s in demos if s.names.binds and s.names.replaces))
-    for deleted in (False, True):
-        book = both().answer(FIRST, f"{NAME} = {name}")
-        for cell in book.of_role("demo") * deleted:
-            book.cells.remove(cell)
-        reading = plan(read_notebook(as_bytes(book)), LESSON).readings[FIRST.id][0]
-        used = [s for s in reading.statements if s.origin == "demo"]
-        assert name in used[-1].names.binds and len(used) < len(demos)
+
+def test_demonstrations_run_only_when_a_mark_may_depend_on_them():
+    def orders(book, read=()):
+        cells = code_cells(read_notebook(as_bytes(book)), LESSON)
+        found = readings(cells, LESSON, {1: CellResult(read=list(read))})
+        return [any(cell.role == "demo" for cell in reading.cells) for reading in found]
+
+    assert orders(clean()) == [False]
+    assert orders(clean().before(FIRST, "x = 1")) == [False, True]
+    assert (
+        orders(clean(), [edited_cells.DEMO_NAME]) == orders(clean(), ["globals"]) == [False, True]
+    )

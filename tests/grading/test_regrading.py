@@ -3,14 +3,16 @@
 import os
 import sqlite3
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
-from nbgrader.api import Gradebook
 
-from autograder import gradebook, grading
+from autograder import grading, opened
 from autograder.errors import GradingError
-from autograder.sandbox.jobs import Outcome
+from autograder.sandbox.jobs import Stopped
+from autograder.store import gradebook
 from tests.grading.handins import (
     COURSE,
     FILE,
@@ -21,9 +23,12 @@ from tests.grading.handins import (
     Book,
     both,
     coded,
+    gradebook_of,
     grades,
+    mark_by_hand,
     markdown,
     right,
+    solving,
     statuses,
     table,
     write,
@@ -36,24 +41,9 @@ def folders(tmp_path):
     return write(tmp_path / "in", {f"ada/{FILE}": both(), f"bob/{FILE}": Book()}), tmp_path / "out"
 
 
-def opened(out):
-    return Gradebook(f"sqlite:///{out / 'gradebook.db'}", gradebook.COURSE_ID)
-
-
-def mark_by_hand(out, student, lesson, item, score, comment):
-    """What Formgrader does."""
-    with opened(out) as book:
-        grade = book.find_grade(item.grade_id, lesson.name, lesson.name, student)
-        grade.manual_score, grade.needs_manual_grade = score, False
-        book.find_comment(
-            item.answer_id, lesson.name, lesson.name, student
-        ).manual_comment = comment
-        book.db.commit()
-
-
 def test_the_gradebook_has_nbgraders_own_schema(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
-    opened(tmp_path).close()
+    gradebook_of(tmp_path).close()
     gradebook.Gradebook(tmp_path / "ours.db").close()
     theirs, ours = (
         sorted("".join(line.split()) for line in sqlite3.connect(tmp_path / name).iterdump())
@@ -64,7 +54,7 @@ def test_the_gradebook_has_nbgraders_own_schema(tmp_path, monkeypatch):
 
 def test_nbgrader_reads_the_scores(grade, folders):
     grade(*folders)
-    with opened(folders[1]) as book:
+    with gradebook_of(folders[1]) as book:
         submission = book.find_submission(LESSON.name, "ada")
         assert submission.score == FIRST.points + SECOND.points
         assert submission.max_score == LESSON.points
@@ -72,13 +62,13 @@ def test_nbgrader_reads_the_scores(grade, folders):
 
 
 def test_only_what_changed_is_run_again(grade, folders, monkeypatch):
-    assert [grade(*folders).ran for _ in range(2)] == [2, 0]
+    assert [grade(*folders).ran for _ in range(2)] == [1, 0]
     write(folders[0], {f"ada/{FILE}": both().answer(FIRST, wrong(FIRST))})
     assert grade(*folders).ran == 1
     assert statuses(grades(folders[1]), "ada") == ("failed", "passed")
-    assert grade(*folders, fresh=True).ran == 2
-    monkeypatch.setattr(grading, "fingerprint", lambda: "other checks")
-    assert grade(*folders).ran == 2
+    assert grade(*folders, fresh=True).ran == 1
+    monkeypatch.setattr(opened, "fingerprint", lambda: "other checks")
+    assert grade(*folders).ran == 1
 
 
 def test_the_fingerprint_follows_the_checks(tmp_path, monkeypatch):
@@ -86,7 +76,7 @@ def test_the_fingerprint_follows_the_checks(tmp_path, monkeypatch):
     prints = set()
     for tolerance in ("1e-4", "1e-5", "1e-5"):
         write(tmp_path, {"package/lessons/check.py": tolerance})
-        prints.add(grading.fingerprint())
+        prints.add(opened.fingerprint())
     assert len(prints) == 2
 
 
@@ -99,14 +89,14 @@ def test_the_fingerprint_follows_the_checks(tmp_path, monkeypatch):
         (None, "missing"),
     ],
 )
-def test_a_resubmission_never_keeps_the_old_score(grade, folders, content, status):
+def test_with_replace_nothing_keeps_the_old_score(grade, folders, content, status):
     grade(*folders)
     (folders[0] / "ada" / FILE).unlink()
     if content:
         write(folders[0], {"ada/new.ipynb": content})
-    grade(*folders)
+    grade(*folders, replace=True)
     assert grades(folders[1])["ada", FIRST.id]["status"] == status
-    with opened(folders[1]) as book:
+    with gradebook_of(folders[1]) as book:
         assert book.find_submission(LESSON.name, "ada").score == 0
 
 
@@ -131,6 +121,7 @@ def test_next_weeks_batch_keeps_last_weeks_marks(grade, tmp_path):
     for name in ("ada", "bob"):  # cy hands in last week's lesson by mistake
         (source / name / FILE).unlink()
     write(source, {"ada/next.ipynb": Book(lesson=OTHER), f"bob/{LESSON.name}.pdf": "%PDF"})
+    write(source, {"dee/next.ipynb": solving(1, OTHER), "eve/next.ipynb": solving(1, OTHER)})
     grade(source, out)
     rows = grades(out)
     assert {statuses(rows, name) for name in ("ada", "bob", "cy")} == {("passed", "passed")}
@@ -140,9 +131,9 @@ def test_next_weeks_batch_keeps_last_weeks_marks(grade, tmp_path):
 
 
 def test_a_named_lesson_is_the_only_one_graded(grade, folders):
+    write(folders[0], {"ada/next.ipynb": solving(1, OTHER)})
     grade(*folders, lessons=[OTHER.name[:2]])
-    rows = grades(folders[1]).values()
-    assert {(row["lesson"], row["status"]) for row in rows} == {(OTHER.name, "missing")}
+    assert {row["lesson"] for row in grades(folders[1]).values()} == {OTHER.name}
     with pytest.raises(GradingError, match="there is no lesson 'x'"):
         grade(*folders, lessons=["x"])
 
@@ -156,13 +147,16 @@ def test_of_two_attempts_the_newer_is_marked_and_reported(grade, folders):
 
 
 def test_our_fault_is_no_zero_and_is_tried_again(grade, folders, sandbox, monkeypatch):
+    def kernel(job):
+        raise Stopped("grader_error", "Oops", final=True)
+
     with monkeypatch.context() as patch:
-        patch.setattr(sandbox, "run", lambda job: Outcome("grader_error", detail="Oops"))
+        patch.setattr(sandbox, "kernel", kernel)
         results = grade(*folders)
     row = grades(folders[1])["ada", FIRST.id]
     assert (row["score"], row["status"]) == ("", "grader_error")
     assert "Oops" in results.todo()[0].reason
-    assert table(folders[1] / "upload" / "canvas.csv")[1][LESSON.name] == ""
+    assert "ada" not in (folders[1] / "upload" / "canvas.csv").read_text()
     grade(*folders)
     assert statuses(grades(folders[1]), "ada") == ("passed", "passed")
 
@@ -182,7 +176,7 @@ def test_a_written_answer_waits_for_a_person(grade, tmp_path):
     assert [row["pending"] for row in table(out / "totals.csv")] == [str(item.points)] * 3 + ["0"]
     shown = (out / "autograded" / "bob" / lesson.name / f"{lesson.name}.ipynb").read_text()
     assert "alert(1)" in shown and "<script" not in shown
-    with opened(out) as book:
+    with gradebook_of(out) as book:
         assert book.find_submission(lesson.name, "ada").needs_manual_grade
 
     mark_by_hand(out, "ada", lesson, item, item.points, "Good")
@@ -190,12 +184,19 @@ def test_a_written_answer_waits_for_a_person(grade, tmp_path):
     assert grades(out)["ada", item.id]["score"] == str(item.points)
 
 
-def test_a_late_batch_for_another_lesson_changes_no_earlier_mark(grade, folders):
-    source, out = folders
-    grade(source, out)
-    (source / "ada" / FILE).unlink()
-    (source / "bob" / FILE).unlink()
-    grade(write(source, {"ada/next.pdf": "%PDF"}), out, lessons=[OTHER.name])
-    rows = grades(out)
-    assert statuses(rows, "ada") == ("passed", "passed")
-    assert rows["ada", coded(OTHER)[0].id]["status"] == "unreadable"
+def test_a_worker_killed_from_outside_costs_no_mark(grade, tmp_path):
+    name = f"killme{os.getpid()}"
+    source = f"import subprocess\nsubprocess.run(['bash', '-c', 'exec -a {name} sleep 1.5'])"
+    write(tmp_path, {"in/ada/w.ipynb": both().answer(FIRST, f"{source}\n{right(FIRST)}")})
+    with ThreadPoolExecutor() as pool:
+        run, found = pool.submit(grade, tmp_path / "in", tmp_path / "out"), []
+        while not found and not run.done():
+            found = [p for p in psutil.process_iter(["cmdline"]) if name in p.info["cmdline"][:1]]
+        found[0].parent().kill()
+        run.result()
+    assert statuses(grades(tmp_path / "out"), "ada") == ("passed", "passed")
+
+
+def test_a_crash_is_never_cached(grade, tmp_path):
+    write(tmp_path, {"in/ada/w.ipynb": Book().answer(FIRST, "import os; os.kill(os.getpid(), 9)")})
+    assert [grade(tmp_path / "in", tmp_path / "out").ran for _ in range(2)] == [1, 1]

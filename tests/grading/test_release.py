@@ -9,8 +9,8 @@ from nbgrader.api import Gradebook
 from nbgrader.validator import Validator
 
 from autograder.course import learner_notebook
-from autograder.gradebook import COURSE_ID
 from autograder.release import build_release
+from autograder.store.gradebook import COURSE_ID
 from dp_lessons.lessons import all_lessons
 from tests.grading.handins import FILE, FIRST, LESSON, SECOND, right, write, wrong
 

@@ -1,5 +1,7 @@
 """Tables, upload files and pages."""
 
+import re
+
 import nbformat
 
 from autograder.answers import known_answers
@@ -9,14 +11,16 @@ from tests.grading.handins import (
     FILE,
     FIRST,
     LESSON,
+    OTHER,
     SECOND,
     Book,
     both,
-    grades,
+    mark_by_hand,
     right,
+    solving,
     table,
+    worth,
     write,
-    wrong,
     zipped,
 )
 
@@ -42,8 +46,8 @@ def test_feedback_hides_the_hidden_checks(grade, tmp_path):
     source = f"""{right(FIRST)}
 def forward(self, *args, plain={FIRST.answer}.forward):
     if any(case.hidden for case in cases()):
-        print("SEEN")
-        raise ValueError("SEEN")
+        print("SE" + "EN")
+        raise ValueError("SE" + "EN")
     return plain(self, *args)
 def cases():
     import gc
@@ -53,6 +57,7 @@ def cases():
     grade(write(tmp_path / "in", {f"ada/{FILE}": Book().answer(FIRST, source)}), out)
     page = (out / "feedback" / "ada.html").read_text()
     assert "visible checks pass" in page and "ValueError" in page
+    assert re.search(r"cell \d+, line \d+, in forward: raise ValueError", page)
     for text in (page, (out / "grades.csv").read_text()):
         assert not any(str(secret) in text for secret in ("SEEN", "HIDDEN", *seeds))
     assert "ValueError: SEEN" in next(out.glob("autograded/ada/*/*")).read_text()
@@ -74,48 +79,22 @@ def test_the_report_counts_passes_and_wrong_fixes(grade, tmp_path):
     assert '<td class="right">25%</td>' in page
 
 
-def test_canvas_round_trip(grade, tmp_path):
-    column = f"Week 2: {LESSON.title} (345)"
-    roster = (
-        f'Student,ID,SIS User ID,SIS Login ID,Section,"{column}"\n    Points Possible,,,,,10\n'
-        '"Solved, A",11,s1,sa,One,\n"Absent, B",12,s2,ab,One,\n'
+def test_comments_are_markdown_and_nothing_more(term):
+    term.grade({"ada/w.ipynb": both()})
+    comment = "- **good**\n- `x < y`\n\n<script>1</script> [a](javascript:1) ![b](https://e.org/b)"
+    mark_by_hand(term.out, "ada", LESSON, FIRST, None, comment, extra_credit=1.5)
+    page = (term.run("report").out / "feedback" / "ada.html").read_text()
+    assert "<li><strong>good</strong></li>" in page and "<code>x &lt; y</code>" in page
+    assert not any(text in page for text in ("<script", 'href="javascript', "<img"))
+    assert page.lower().count("includes extra credit of 1.5") == 2
+
+
+def test_the_report_leads_with_the_latest_lesson_and_has_a_column_for_each(term):
+    term.grade({"ada/w.ipynb": solving(1, OTHER)}).grade({"ada/w.ipynb": both()})
+    lead, students = (
+        term.page().split("<h2>Needs a person")[0],
+        term.page().split("<h2>Students")[1],
     )
-    write(tmp_path, {"roster.csv": roster})
-    archive = zipped(
-        tmp_path / "submissions.zip",
-        {
-            f"solveda_LATE_11_1000_{FILE}": both(),
-            f"solveda_11_999_{FILE}": both().answer(FIRST, wrong(FIRST)),
-        },
-    )
-    results = grade(archive, tmp_path / "out", roster=tmp_path / "roster.csv")
-    rows = table(tmp_path / "out" / "upload" / "canvas.csv")
-    assert [(row["Student"], row["ID"], row["SIS User ID"], row[column]) for row in rows] == [
-        ("Points Possible", "", "", str(LESSON.points)),
-        ("Absent, B", "12", "s2", "0"),
-        ("Solved, A", "11", "s1", str(EARNED)),
-    ]
-    assert grades(tmp_path / "out")["ab", FIRST.id]["status"] == "missing"
-    assert any("late" in todo.reason for todo in results.todo())
-
-
-def test_moodle_with_and_without_its_worksheet(grade, tmp_path):
-    archive = zipped(tmp_path / "m.zip", {f"A Solved_7_assignsubmission_file/{FILE}": both()})
-    upload = tmp_path / "out" / "upload" / f"moodle-{LESSON.name}.csv"
-    grade(archive, tmp_path / "out")
-    assert [(r["Identifier"], r["Grade"]) for r in table(upload)] == [
-        ("Participant 7", str(EARNED))
-    ]
-
-    header = "ID,Vollständiger Name,E-Mail-Adresse,Status,Bewertung,Bestwertung,Zuletzt geändert"
-    rows = [
-        f'Teilnehmer/in{number},{name},{number}@example.org,x,,"{10 * LESSON.points},00",-'
-        for number, name in ((7, "A Solved"), (8, "B Absent"))
-    ]
-    write(tmp_path, {"sheet.csv": "\n".join([header, *rows])})
-    grade(archive, tmp_path / "out", roster=tmp_path / "sheet.csv")
-    assert upload.read_text().splitlines()[0] == header
-    assert [(row["ID"], row["Bewertung"]) for row in table(upload)] == [
-        ("Teilnehmer/in7", str(10 * EARNED)),
-        ("Teilnehmer/in8", "0"),
-    ]
+    assert LESSON.title in lead and OTHER.title not in lead
+    cells = re.findall(r'class="right">(?:<b>)?([\d.]+)<', students)
+    assert list(map(int, cells)) == [EARNED + worth(1, OTHER), EARNED, worth(1, OTHER)]

@@ -1,11 +1,15 @@
 """Rosters as spreadsheets save them, and who is who."""
 
+import io
+
+import openpyxl
 import pytest
 
-from autograder.enrolment import enrol
 from autograder.errors import GradingError
+from autograder.intake.enrolment import enrol
 from autograder.intake.layout import Handin
-from autograder.intake.roster import Person, Roster, read_roster
+from autograder.intake.roster import Roster, read_roster
+from autograder.store.records import Person
 
 CLEAN = 'id,name,email\n0012,"Núñez, Zoë",zoe@example.org\n3456,Al B,al@example.org\n'
 PEOPLE = [
@@ -13,7 +17,11 @@ PEOPLE = [
     Person("Al B", "3456", email="al@example.org"),
 ]
 SAVED = {
-    **{code: CLEAN.encode(code) for code in ("utf-8", "utf-8-sig", "utf-16", "cp1252")},
+    **{
+        code: CLEAN.encode(code)
+        for code in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252")
+    },
+    "a mark that lies": b"\xef\xbb\xbf" + CLEAN.encode("cp1252"),
     "semicolons": "sep=;\n" + CLEAN.replace(",", ";").replace("z; Z", "z, Z"),
     "tabs": CLEAN.replace(",", "\t").replace("z\t Z", "z, Z"),
     "old Mac": CLEAN.replace("\n", "\r"),
@@ -52,6 +60,22 @@ def test_refusals_name_the_cause(tmp_path, content, cause):
         read(tmp_path, content)
 
 
+def test_a_workbook_with_a_cover_sheet_and_a_title(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Winter term"])
+    sheet = book.create_sheet()
+    rows = [["0012", "Núñez, Zoë", "zoe@example.org"], [3456, "Al B", "al@example.org"]]
+    for row in (["Class list"], [], ["id", "name", "email"], *rows):
+        sheet.append(row)
+    book.save(data := io.BytesIO())
+    assert read(tmp_path, data.getvalue()).people == PEOPLE
+
+
+def test_ids_with_a_common_start_are_not_moodles_participants(tmp_path):
+    text = "id,a,b,c,d,e,name\nstu01,,,,,,Al\nstu02,,,,,,Bo\n"
+    assert read(tmp_path, text).people == [Person("Al", "stu01"), Person("Bo", "stu02")]
+
+
 def test_a_canvas_export(tmp_path):
     text = (
         'Student,ID,SIS User ID,SIS Login ID,Section\n  Points Possible,,,,\n"B, Al",11,s1,al,A\n'
@@ -64,6 +88,7 @@ def test_a_canvas_export(tmp_path):
     [
         Handin("12"),
         Handin("ZOE"),
+        Handin("hw_0012_final"),
         Handin("zoe_nunez"),
         Handin("nunezzoe_77", canvas_id="77"),
         Handin("Zoë Núñez", "Zoë Núñez", moodle_id="5"),
@@ -77,12 +102,9 @@ def test_a_hand_in_finds_its_row(handin):
 
 def test_namesakes_are_not_guessed_at():
     people = [Person("Al B", "1"), Person("Al B", "2")]
-    students = enrol([Handin("al b")], Roster(people), []).students
-    assert [(s.key, s.attention) for s in students] == [
-        ("1", []),
-        ("2", []),
-        ("al b", ["Is not on the roster."]),
-    ]
+    students = enrol([handin := Handin("al b")], Roster(people), []).students
+    assert [s.key for s in students] == ["1", "2", "al b"]
+    assert "The roster has 2 students of this name" in handin.attention[0]
 
 
 def test_keys_outlast_a_roster_coming_and_going():

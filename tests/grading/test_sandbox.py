@@ -1,6 +1,7 @@
 """What student code can and cannot do, tried on files, sockets and processes made here."""
 
-import ast
+import itertools
+import os
 import signal
 import socket
 import subprocess
@@ -14,12 +15,12 @@ import pytest
 
 import autograder
 from autograder.intake.notebook import read_notebook
-from autograder.marking import mark_exercise
-from autograder.planning.readings import plan
-from autograder.sandbox import paths, runner
-from autograder.sandbox.jobs import Job, Limits, Step
-from autograder.sandbox.runner import Sandbox
+from autograder.marking.marker import Marker
+from autograder.sandbox import host, paths
+from autograder.sandbox.host import Sandbox
+from autograder.sandbox.jobs import Job, Limits, Stopped
 from autograder.sandbox.watchdog import kill_descendants
+from tests.grading import edited_cells
 from tests.grading.handins import COURSE, FIRST, LESSON, Book, as_bytes, right
 
 pytestmark = [
@@ -33,49 +34,77 @@ IMPORTS = (
 )
 
 
-def job(source, role="answer", distributed=False, **limits):
-    source = IMPORTS + source
-    steps = [Step(0, index, role) for index in range(len(ast.parse(source).body))]
-    return Job(FIRST.id, FIRST.answer, [source], steps, Limits(**limits), distributed)
+def run(sandbox, source, distributed=False, **limits):
+    """Run every statement of `source`, and return what became of the cell."""
+    with sandbox.kernel(Job([IMPORTS], [], Limits(**limits), distributed)) as kernel:
+        return kernel.run(source, 1, on_check=None, go_on=True)
 
 
 def error(sandbox, source, **options):
-    outcome = sandbox.run(job(source, **options))
-    assert outcome.status == "undefined", outcome
-    return " ".join(text for _, text in outcome.errors)
+    return run(sandbox, source, **options).error
+
+
+def stop(sandbox, source, **options):
+    with pytest.raises(Stopped) as stopped:
+        run(sandbox, source, **options)
+    return stopped.value.status, stopped.value.reason
+
+
+def marks(sandbox, book, lesson=LESSON):
+    nothing_stored = SimpleNamespace(get=lambda key: None, put=lambda key, value: None)
+    marked = Marker(sandbox, nothing_stored, Limits()).mark(
+        read_notebook(as_bytes(book)), lesson, {}
+    )
+    return {id: each.mark.status for id, each in marked.items()}
+
+
+def cannot_test(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 def booting(patch, change):
-    patch.setattr(runner, "_BOOT", f"{change}\n{runner._BOOT}")
+    patch.setattr(host, "_BOOT", f"{change}\n{host._BOOT}")
+
+
+def without_namespaces_and(change):
+    with pytest.MonkeyPatch.context() as patch, Sandbox([], warn=print) as sandbox:
+        booting(patch, f"import autograder.sandbox.linux.namespaces as n; n.enter = None\n{change}")
+        sandbox.course()
+        patch.undo()
+        yield sandbox
 
 
 @pytest.fixture(scope="module")
 def without_namespaces():
     """As on Ubuntu 24.04, or in a container."""
-    with pytest.MonkeyPatch.context() as patch, Sandbox([], warn=print) as sandbox:
-        booting(patch, "import autograder.sandbox.namespaces as n; n.enter = None")
-        sandbox.course()
-        patch.undo()
-        yield sandbox
+    yield from without_namespaces_and("")
+
+
+@pytest.fixture
+def old_kernel(isolated):
+    """As in a container on Debian 12, whose Landlock has version 2."""
+    yield from without_namespaces_and(
+        "import autograder.sandbox.linux.landlock as l; l.version = lambda: 2"
+    )
 
 
 @pytest.fixture(params=["sandbox", "without_namespaces"])
 def confined(request):
     sandbox = request.getfixturevalue(request.param)
     if any("no Landlock" in gap or "no seccomp" in gap for gap in sandbox.gaps):
-        pytest.skip("this kernel cannot confine")
+        cannot_test("this kernel cannot confine")
     return sandbox
 
 
 @pytest.fixture
 def isolated(sandbox):
     if sandbox.gaps:
-        pytest.skip("confinement is incomplete here")
+        cannot_test("confinement is incomplete here")
     return sandbox
 
 
 def test_a_right_answer_passes(confined):
-    assert confined.run(job(right(FIRST))).status == "passed"
+    assert marks(confined, Book(FIRST))[FIRST.id] == "passed"
 
 
 def test_answers_and_other_files_cannot_be_read(confined, tmp_path):
@@ -133,10 +162,22 @@ assert dp_lessons.launch(total, 2) == [2.0, 2.0]
 
 def test_the_ddp_lessons_are_marked_without_namespaces(without_namespaces):
     lesson = next(x for x in COURSE.values() if any(item.kind == "ddp" for item in x.exercises))
-    solved = plan(read_notebook(as_bytes(Book(*lesson.exercises, lesson=lesson))), lesson)
-    for item in {item.kind: item for item in lesson.exercises if not item.written}.values():
-        marked = mark_exercise(item, solved, Limits(), without_namespaces.run)
-        assert marked.mark.status == "passed", marked
+    found = marks(without_namespaces, Book(*lesson.exercises, lesson=lesson), lesson)
+    assert set(found.values()) == {"passed"}
+
+
+def test_no_mark_depends_on_the_confinement(confined):
+    assert marks(confined, edited_cells.a_loader_with_a_worker())[FIRST.id] == "passed"
+    assert "PermissionError" in error(confined, "socket.socket()")
+
+
+def test_an_old_landlock_cannot_empty_a_file_and_the_warning_names_its_gaps(old_kernel, tmp_path):
+    (gradebook := tmp_path / "gradebook.db").write_text("marks")
+    for path, mode in itertools.product((gradebook, "mine"), ("RDONLY", "ACCMODE")):
+        attempt = f"open('mine', 'w')\nos.open({str(path)!r}, os.O_{mode} | os.O_TRUNC)"
+        assert "PermissionError" in error(old_kernel, attempt)
+    assert gradebook.read_text() == "marks"
+    assert "Unix sockets" in " ".join(old_kernel.gaps) and "/dev/shm" in " ".join(old_kernel.gaps)
 
 
 def test_other_processes_cannot_be_signalled(isolated):
@@ -149,8 +190,8 @@ def test_other_processes_cannot_be_signalled(isolated):
 def test_processes_are_capped_and_none_is_left(confined):
     seconds = f"59.{time.time_ns()}"
     start = f"subprocess.Popen(['sleep', '{seconds}'], start_new_session=True)"
-    outcome = confined.run(job(f"many = [{start} for _ in range(12)]\ntime.sleep(9)", processes=8))
-    assert (outcome.status, outcome.feedback) == ("over_limit", "started more than 8 processes")
+    outcome = stop(confined, f"many = [{start} for _ in range(12)]\ntime.sleep(9)", processes=8)
+    assert outcome == ("over_limit", "started more than 8 processes")
     assert not error(confined, start)
     assert not [p for p in psutil.process_iter(["cmdline"]) if seconds in (p.info["cmdline"] or [])]
 
@@ -164,7 +205,7 @@ def test_a_process_that_one_scan_misses_is_still_killed():
 
 def test_memory_is_capped_across_processes(sandbox):
     source = "os.fork(), os.fork(), b'x' * 150_000_000, time.sleep(9)"
-    assert sandbox.run(job(source, megabytes=300)).status == "over_limit"
+    assert stop(sandbox, source, megabytes=300)[0] == "over_limit"
 
 
 def test_scratch_space_is_capped(isolated):
@@ -174,7 +215,7 @@ def test_scratch_space_is_capped(isolated):
 
 def test_memory_holds_no_answer_and_no_earlier_job(isolated):
     line = max(right(FIRST).splitlines(), key=lambda text: (text not in FIRST.starter, len(text)))
-    isolated.run(job(f"{right(FIRST)}\nsecret = 'an earlier ' 'student'  # an earlier student"))
+    run(isolated, f"{right(FIRST)}\nsecret = 'an earlier ' 'student'  # an earlier student")
     search = """
 import ctypes
 def present(start, end):
@@ -195,27 +236,34 @@ def present(start, end):
 
 def test_the_environment_is_not_passed_on_and_runs_repeat(sandbox):
     source = "import random\nprint(torch.rand(1), random.random(), hash('a'), sorted(os.environ))"
-    first, second = (sandbox.run(job(source)).output for _ in range(2))
+    first, second = (run(sandbox, source).output for _ in range(2))
     assert first == second
     assert "PATH" in first and "PYTEST" not in first
 
 
-def test_a_fault_in_our_own_code_is_ours(sandbox):
-    outcome = sandbox.run(job("1 / 0", role="setup"))
-    assert outcome.status == "grader_error" and "ZeroDivisionError" in outcome.detail
-    assert sandbox.run(job("os._exit(1)", role="setup")).status == "grader_error"
+@pytest.mark.parametrize("setup", ["1 / 0", "import os; os._exit(1)"])
+def test_a_fault_in_our_own_code_is_ours(sandbox, setup):
+    with pytest.raises(Stopped) as stopped, sandbox.kernel(Job([setup], [], Limits())):
+        pass
+    assert stopped.value.status == "grader_error"
+
+
+def test_a_notebook_has_a_time_limit_of_its_own(sandbox):
+    job = Job([IMPORTS], [], Limits(seconds=0.3))
+    with pytest.raises(Stopped, match="past 3 s in all"), sandbox.kernel(job) as kernel:
+        for number in range(1, 99):
+            assert kernel.run("time.sleep(9)", number, on_check=None).interrupted
 
 
 def test_without_fork_it_warns_first_and_still_hides_the_fixes(monkeypatch):
-    monkeypatch.setattr(runner, "CAN_FORK", False)
+    monkeypatch.setattr(host, "CAN_FORK", False)
     monkeypatch.setenv("DP_LESSONS_GPUS", "auto")
     warnings = []
     with Sandbox([], warn=warnings.append) as sandbox:
-        source = f"print(os.environ['DP_LESSONS_GPUS'])\nopen({str(FIX)!r})\n{right(FIRST)}"
-        outcome = sandbox.run(job(source))
+        result = run(sandbox, f"print(os.environ['DP_LESSONS_GPUS'])\nopen({str(FIX)!r})")
+        assert marks(sandbox, Book(FIRST))[FIRST.id] == "passed"
     assert warnings[0].startswith("Confinement is unavailable")
-    assert (outcome.status, outcome.output) == ("passed", "simulated\n")
-    assert "PermissionError" in outcome.errors[0][1]
+    assert result.output == "simulated\n" and "PermissionError" in result.error
 
 
 def test_a_private_folder_among_the_libraries_is_left_out():

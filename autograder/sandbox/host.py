@@ -1,10 +1,9 @@
-"""The grader's side of the sandbox: starts the warm process, sends it jobs, reads what happens."""
+"""The grader's side of the sandbox: starts the warm process, and gets workers from it."""
 
 import contextlib
 import json
 import os
 import shutil
-import signal
 import socket
 import subprocess
 import sys
@@ -18,7 +17,8 @@ from typing import IO, Any
 import psutil
 
 from autograder.errors import GradingError
-from autograder.sandbox.jobs import FORK, FORK_WITH_PYPLOT, MEGABYTE, Job, Outcome
+from autograder.sandbox.jobs import Job, Stopped, describe_gaps
+from autograder.sandbox.kernel import Kernel
 from autograder.sandbox.watchdog import Watchdog, kill_tree
 
 CAN_FORK = sys.platform == "linux"
@@ -33,6 +33,7 @@ _FIXED = {
     "PYTHONUTF8": "1",
     "MPLBACKEND": "agg",
     "PIP_NO_INDEX": "1",
+    "PIP_DRY_RUN": "1",  # where nothing is confined, `!pip install` must still change nothing
     "KMP_INIT_AT_FORK": "FALSE",  # conda's OpenMP would leave a file in /dev/shm for each fork
     **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
 }
@@ -54,7 +55,7 @@ class _Worker:
 
 
 class Sandbox:
-    """Runs jobs, from any number of threads. It starts on first use.
+    """Starts workers, from any number of threads. It starts on first use.
 
     `private` lists paths that must stay unreadable even if they lie among the libraries. `warn` is
     told, before any student code runs, what this machine cannot confine.
@@ -99,45 +100,37 @@ class Sandbox:
                     pass
             return dict(self._greeting["course"])
 
-    def run(self, job: Job) -> Outcome:
-        """Run one job. A fault of ours comes back as the status "grader_error"."""
+    @contextlib.contextmanager
+    def kernel(self, job: Job) -> Iterator[Kernel]:
+        """A worker that has run the lesson's set-up. Its processes end with the block."""
         try:
-            with self._forked_worker(job) if CAN_FORK else self._fresh_worker() as worker:
-                outcome = self._converse(job, worker)
+            with self._forked_worker() if CAN_FORK else self._fresh_worker() as worker:
+                watchdog = Watchdog(worker.root, job.limits)
+                self._running.add(worker.root)
+                try:
+                    watchdog.start()
+                    yield Kernel(job, worker.requests, worker.events, watchdog)
+                finally:
+                    watchdog.stop()
+                    kill_tree(worker.root)
+                    self._running.discard(worker.root)
+                    with contextlib.suppress(OSError):  # a request that nobody will read
+                        worker.requests.close()
         except (OSError, ValueError, psutil.Error) as error:
-            outcome = Outcome("grader_error", detail=f"The sandbox failed: {error!r}")
-        if self._closed:
-            raise GradingError("grading was stopped")  # we killed it: that is not its outcome
-        return outcome
-
-    def _converse(self, job: Job, worker: _Worker) -> Outcome:
-        watchdog = Watchdog(worker.root, job.limits)
-        self._running.add(worker.root)
-        try:
-            watchdog.start()
-            with contextlib.suppress(BrokenPipeError):  # it has ended, and will have said why
-                worker.requests.write(job.to_json().encode() + b"\n")
-                worker.requests.flush()
-            outcome = _listen(job, worker.events, watchdog)
+            raise Stopped("grader_error", f"The sandbox failed: {error!r}", final=True) from error
         finally:
-            watchdog.stop()
-            kill_tree(worker.root)
-            self._running.discard(worker.root)
-        if outcome.status == "crashed" and self._server and self._server.poll() is not None:
-            return Outcome("grader_error", detail="The warm process died during this exercise.")
-        return outcome
+            if self._closed:
+                raise GradingError("grading was stopped")  # we killed it: that is not its outcome
 
     @contextlib.contextmanager
-    def _forked_worker(self, job: Job) -> Iterator[_Worker]:
-        plots = any("plt." in job.cells[s.cell] for s in job.steps if s.role == "answer")
+    def _forked_worker(self) -> Iterator[_Worker]:
         ours, theirs = socket.socketpair()
         with ours, ours.makefile("wb") as requests, ours.makefile("rb") as events:
             with self._lock, theirs:
                 if self._server is None or self._server.poll() is not None:
                     self._start_server()
                 assert self._control is not None
-                request = FORK_WITH_PYPLOT if plots else FORK
-                socket.send_fds(self._control, [request], [theirs.fileno()])
+                socket.send_fds(self._control, [b"f"], [theirs.fileno()])
             yield _Worker(psutil.Process(json.loads(events.readline())["pid"]), requests, events)
 
     @contextlib.contextmanager
@@ -171,6 +164,7 @@ class Sandbox:
             raise GradingError("grading was stopped")
         environment = {name: os.environ[name] for name in _INHERITED if name in os.environ}
         environment |= _FIXED | {"DP_LESSONS_GPUS": gpu_mode()}
+        environment["IPYTHONDIR"] = os.path.join(self._scratch, ".ipython")
         if gpu_mode() == "simulated":
             environment["CUDA_VISIBLE_DEVICES"] = ""
         if CAN_FORK:
@@ -194,48 +188,3 @@ class Sandbox:
             first, self._greeting = not self._greeting, json.loads(line)
             if first and self.gaps:
                 self._warn(describe_gaps(self.gaps))
-
-
-def describe_gaps(gaps: list[str]) -> str:
-    extent = "unavailable" if "no Landlock" in gaps[0] else "incomplete"
-    return f"Confinement is {extent} on this machine. Student code can {'; '.join(gaps)}."
-
-
-def _listen(job: Job, events: IO[bytes], watchdog: Watchdog) -> Outcome:
-    """Follow a worker to its end. What it sends is untrusted once student code has run."""
-    begun, checking, step, ending = False, False, None, "ended without a result"
-    try:
-        for _ in range(len(job.steps) + 3):
-            event = json.loads(events.readline(MEGABYTE))
-            if "outcome" in event:
-                return _validated(Outcome(**event["outcome"]), job)
-            if "exit" in event:
-                ending = _describe_exit(int(event["exit"]))
-                break
-            begun = True
-            step = None if event["step"] is None else range(len(job.steps))[event["step"]]
-            if step is None and not checking:
-                checking = True
-                watchdog.restart_clock()
-    except (ValueError, TypeError, LookupError, RecursionError, ConnectionError):
-        pass
-    status, reason = watchdog.breach or ("crashed", ending)
-    if not begun:
-        return Outcome("grader_error", detail=f"Before any student code ran, the worker {reason}.")
-    return Outcome(status, reason, step=step)
-
-
-def _validated(outcome: Outcome, job: Job) -> Outcome:
-    if outcome.status not in ("passed", "failed", "not_attempted", "undefined", "grader_error"):
-        raise ValueError(outcome.status)
-    outcome.errors = [(range(len(job.steps))[step], text) for step, text in outcome.errors]
-    texts = [outcome.feedback, outcome.detail, outcome.mistake, outcome.output, *outcome.replaced]
-    "".join(texts + [text for _, text in outcome.errors]).encode()  # raises unless all are text
-    outcome.step = None
-    return outcome
-
-
-def _describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"ended the Python process (exit status {code})"
-    return f"crashed the Python process ({signal.strsignal(-code)})"

@@ -8,13 +8,13 @@ import json
 import re
 import sqlite3
 import uuid
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from autograder.catalogue import Exercise, Lesson, exercise_of
-from autograder.errors import GradingError
-from autograder.records import Mark, Student, Work
+from autograder.catalogue import ExerciseInfo, LessonInfo, exercise_of
+from autograder.store.records import Mark, Student, Work
 
 COURSE_ID = "dp-lessons"
 _WAIT = 60  # seconds, should Formgrader be writing
@@ -35,6 +35,17 @@ _BY_HAND = """
     JOIN submitted_assignment submission ON submission.id = handed.assignment_id
     WHERE comment.manual_comment != ''
 """
+_UNTOUCHED = """
+    SELECT submission.id, handed.id
+    FROM submitted_notebook handed
+    JOIN notebook ON notebook.id = handed.notebook_id
+    JOIN submitted_assignment submission ON submission.id = handed.assignment_id
+    WHERE submission.student_id = ? AND notebook.name = ? AND NOT handed.flagged
+    AND handed.id NOT IN (
+        SELECT notebook_id FROM grade WHERE manual_score IS NOT NULL OR extra_credit IS NOT NULL
+        UNION SELECT notebook_id FROM comment WHERE manual_comment != ''
+    )
+"""
 _FLAGGED = """
     SELECT submission.student_id, notebook.name
     FROM submitted_notebook handed
@@ -54,10 +65,16 @@ class ByHand:
     comment: str = ""
 
 
-def automatic_score(exercise: Exercise, mark: Mark) -> float | None:
+def automatic_score(exercise: ExerciseInfo, mark: Mark) -> float | None:
     if mark.status in ("needs_marking", "grader_error"):
         return None
     return float(exercise.points) if mark.status == "passed" else 0.0
+
+
+def final_score(exercise: ExerciseInfo, mark: Mark, by_hand: ByHand) -> float | None:
+    """None while the exercise waits for a person, or for another run."""
+    score = automatic_score(exercise, mark) if by_hand.score is None else by_hand.score
+    return None if score is None else score + by_hand.extra_credit
 
 
 class Gradebook:
@@ -66,21 +83,26 @@ class Gradebook:
     def __init__(self, path: Path) -> None:
         self._cells: dict[str, str] = {}
         self._lessons: dict[str, tuple[str, str]] = {}
-        try:
-            self._db = sqlite3.connect(path, timeout=_WAIT, isolation_level="IMMEDIATE")
-            if not self._db.execute("SELECT 1 FROM sqlite_master").fetchone():
-                schema = Path(__file__).with_suffix(".sql").read_text(encoding="utf-8")
-                self._db.executescript(f"BEGIN;\n{schema}\nCOMMIT;")
-            with self._db:
-                self._put("course", {"id": COURSE_ID})
-        except sqlite3.DatabaseError as error:
-            raise GradingError(f"cannot use the gradebook {path}: {error}") from error
+        self._db = sqlite3.connect(path, timeout=_WAIT, isolation_level="IMMEDIATE")
+        if not self._db.execute("SELECT 1 FROM sqlite_master").fetchone():
+            schema = Path(__file__).with_suffix(".sql").read_text(encoding="utf-8")
+            self._db.executescript(f"BEGIN;\n{schema}\nCOMMIT;")
+        with self._db:
+            self._put("course", {"id": COURSE_ID})
 
     def close(self) -> None:
         self._db.close()
 
-    def record(self, student: Student, lesson: Lesson, work: Work, earlier: Work | None) -> None:
-        """Store the automatic scores. Work that was never handed in gets no entry."""
+    def as_bytes(self) -> bytes:
+        return self._db.serialize()
+
+    def record(
+        self, student: Student, lesson: LessonInfo, work: Work, changed: Collection[str] = ()
+    ) -> None:
+        """Store the automatic scores. `changed` are the exercises that have a new answer.
+
+        Work that was never handed in gets no entry.
+        """
         with self._db:
             assignment, notebook = self._register(lesson)
             self._put_student(student)
@@ -95,11 +117,19 @@ class Gradebook:
                 initially={"flagged": False},
             )
             for exercise in lesson.exercises:
-                before = earlier.marks.get(exercise.id) if earlier else None
-                self._put_grade(handed, exercise, work.marks[exercise.id], before)
+                if mark := work.marks.get(exercise.id):
+                    self._put_grade(handed, exercise, mark, exercise.id in changed)
 
-    def forget(self, student: Student) -> None:
+    def forget(self, student: Student, lessons: Collection[str]) -> None:
+        """Delete the student's entries for these lessons, but none that a person has added to."""
         with self._db:
+            for lesson in lessons:
+                where = [student.safe_id, lesson]
+                for submission, handed in self._db.execute(_UNTOUCHED, where).fetchall():
+                    for table in ("grade", "comment"):
+                        self._db.execute(f"DELETE FROM {table} WHERE notebook_id = ?", [handed])
+                    self._db.execute("DELETE FROM submitted_notebook WHERE id = ?", [handed])
+                    self._db.execute("DELETE FROM submitted_assignment WHERE id = ?", [submission])
             if self._find("submitted_assignment", {"student_id": student.safe_id}) is None:
                 self._db.execute("DELETE FROM student WHERE id = ?", [student.safe_id])
 
@@ -134,7 +164,7 @@ class Gradebook:
         }
         self._put("student", {"id": student.safe_id}, {k: v for k, v in values.items() if v})
 
-    def _put_grade(self, handed: str, exercise: Exercise, mark: Mark, before: Mark | None) -> None:
+    def _put_grade(self, handed: str, exercise: ExerciseInfo, mark: Mark, changed: bool) -> None:
         score = automatic_score(exercise, mark)
         grade = self._put(
             "grade",
@@ -142,7 +172,6 @@ class Gradebook:
             {"auto_score": score},
             initially={"needs_manual_grade": False},
         )
-        changed = before is not None and before.answer != mark.answer
         self._db.execute(
             "UPDATE grade SET needs_manual_grade = CASE WHEN manual_score IS NULL"
             " THEN ? ELSE needs_manual_grade OR ? END WHERE id = ?",
@@ -151,7 +180,7 @@ class Gradebook:
         cell = self._cells[f"SolutionCell {exercise.answer_id}"]
         self._put("comment", {"notebook_id": handed, "cell_id": cell})
 
-    def _register(self, lesson: Lesson) -> tuple[str, str]:
+    def _register(self, lesson: LessonInfo) -> tuple[str, str]:
         """The ids of a lesson's assignment and notebook, with its cells brought up to date."""
         if lesson.name in self._lessons:
             return self._lessons[lesson.name]

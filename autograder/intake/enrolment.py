@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 
 from autograder.intake.layout import Handin
-from autograder.intake.roster import Person, Roster, plain
-from autograder.records import Student
+from autograder.intake.roster import Roster, name_words, plain
+from autograder.store.records import Person, Student
 
 
 @dataclass
@@ -21,29 +21,63 @@ def enrol(handins: list[Handin], roster: Roster | None, known: list[Student]) ->
     """A student keeps the key of their first run, whatever roster or layout comes later."""
     awaited = [student.person for student in known if not student.handles]
     matches = _match(handins, roster.people if roster else awaited)
+    _keep_namesakes(handins, matches, known)
     register = _Register(known)
     by_key: dict[str, Handin] = {}
-    for handin in handins:
-        listed = matches.get(handin.handle)
+    for handin, listed in zip(handins, matches, strict=True):
         student = register.place(handin, listed)
-        student.attention = ["Is not on the roster."] if roster and not listed else []
+        if roster and not listed:
+            handin.attention.append(_unlisted(handin, roster))
         if (first := by_key.setdefault(student.key, handin)) is not handin:
             first.files += handin.files
 
     if roster:
-        present = set(matches.values())
+        present = set(matches)
         absent = [person for person in roster.people if person not in present]
         earlier = [_as_handin(s) for s in known if s.handles and s.key not in by_key]
-        returning = _match(earlier, absent)
-        handins_of = {returning.get(handin.handle): handin for handin in earlier}
+        handins_of = dict(zip(_match(earlier, absent), earlier, strict=True))
         for person in absent:
             register.place(handins_of.get(person), person)
     kept: list[Student] = []
     dropped: list[Student] = []
     for student in sorted(register.students, key=lambda s: (s.key.casefold(), s.key)):
         stays = roster is None or student.handles or student.key in register.listed_as
+        stays = stays or student.forgotten
         (kept if stays else dropped).append(student)
     return Enrolment(kept, by_key, dropped)
+
+
+def _unlisted(handin: Handin, roster: Roster) -> str:
+    names = set(_spellings(handin.name or handin.handle))
+    count = sum(bool(names.intersection(_spellings(person.name))) for person in roster.people)
+    if count > 1:
+        return f"The roster has {count} students of this name, and nothing says which this is."
+    return "Is not on the roster."
+
+
+def _keep_namesakes(handins: list[Handin], rows: list[Person | None], known: list[Student]) -> None:
+    """Moodle renumbers participants each week, which must not make new students of namesakes."""
+    addresses = {student.person.email for student in known} - {""}
+    namesakes = defaultdict(list)
+    for handin, row in zip(handins, rows, strict=True):
+        if handin.moodle_id and not (row and row.email in addresses):
+            namesakes[plain(handin.name)].append((handin, row))
+    for name, group in namesakes.items():
+        pool = [s for s in known if s.handles and plain(s.person.name) == name]
+        if len(group) < 2 and len(pool) < 2:
+            continue
+        pool = [s for s in pool if not (s.person.email and all(row for _, row in group))]
+        numbers = {work.moodle_id: s for s in pool for work in s.lessons.values()}
+        taken = [numbers.get(handin.moodle_id) for handin, _ in group]
+        free = (student for student in pool if student not in taken)
+        for (handin, row), sure in zip(group, taken, strict=True):
+            student = sure or next(free, None)
+            handin.handle = student.handles[0] if student else handin.handle
+            if not row or (student and not sure):
+                handin.attention.append(
+                    "Has a namesake, and only Moodle's worksheet tells them apart from week to "
+                    "week. Each upload is right, but their totals here may mix the two."
+                )
 
 
 def _as_handin(student: Student) -> Handin:
@@ -105,8 +139,8 @@ def _ids(person: Person) -> list[tuple[str, str]]:
     return [(column, value) for column in columns if (value := getattr(person, column).casefold())]
 
 
-def _match(handins: list[Handin], people: list[Person]) -> dict[str, Person]:
-    """Roster rows by hand-in. Ids decide first, then a name that is unique on both sides."""
+def _match(handins: list[Handin], people: list[Person]) -> list[Person | None]:
+    """Each hand-in's roster row. Ids decide first, then a name that is unique on both sides."""
     index: dict[str, set[Person]] = defaultdict(set)
     for person in people:
         keys = [*_codes(person), f"canvas:{person.canvas_id or person.id}"]
@@ -117,18 +151,24 @@ def _match(handins: list[Handin], people: list[Person]) -> dict[str, Person]:
         found = (index[key] for key in keys if key and not key.endswith(":") and key in index)
         return next((next(iter(group)) for group in found if len(group) == 1), None)
 
-    matches = {}
-    for handin in handins:
+    def by_id(handin: Handin) -> Person | None:
         keys = [f"canvas:{handin.canvas_id}", f"moodle:{handin.moodle_id}", _code(handin.handle)]
-        if listed := unique(*keys):
-            matches[handin.handle] = listed
-    guesses = {
-        handin.handle: unique(*_spellings(handin.name or handin.handle.rstrip("0123456789")))
-        for handin in handins
-        if handin.handle not in matches
-    }
-    counts = Counter([*matches.values(), *guesses.values()])
-    return matches | {h: person for h, person in guesses.items() if person and counts[person] == 1}
+        if (listed := unique(*keys)) or handin.canvas_id or handin.moodle_id:
+            return listed
+        # An id of some length may be one part of a file's name, as in 20261234_ada.
+        parts = re.findall(r"(?<![^-_ ])\w*?\d{4,}(?![^-_ ])", handin.handle.replace("_", " "))
+        found = {unique(_code(part)) for part in parts} - {None}
+        return found.pop() if len(found) == 1 else None
+
+    def by_name(handin: Handin) -> Person | None:
+        listed = unique(*_spellings(handin.name or handin.handle.rstrip("0123456789")))
+        other_id = listed and handin.canvas_id and listed.canvas_id not in ("", handin.canvas_id)
+        return None if other_id else listed
+
+    sure = list(map(by_id, handins))
+    found = [listed or by_name(handin) for handin, listed in zip(handins, sure, strict=True)]
+    counts = Counter(found)
+    return [a or (b if counts[b] == 1 else None) for a, b in zip(sure, found, strict=True)]
 
 
 def _code(text: str) -> str:
@@ -144,5 +184,5 @@ def _codes(person: Person) -> Iterator[str]:
 
 def _spellings(name: str) -> list[str]:
     """A name's letters, starting from each word in turn: "adalovelace", "lovelaceada"."""
-    words = [word for word in map(plain, re.split(r"[\s,._]+", name)) if word]
+    words = name_words(name)
     return ["name:" + "".join(words[at:] + words[:at]) for at in range(len(words))]

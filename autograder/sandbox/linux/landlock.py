@@ -5,22 +5,25 @@ import struct
 from collections.abc import Mapping
 from pathlib import Path
 
-from autograder.sandbox import linux
+from autograder.sandbox.linux import calls
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # the same on every architecture
 _QUERY_VERSION = 1
 _RULE_PATH_BENEATH = 1
 
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR = 1, 2, 4, 8
+_REMOVE_FILE, _MAKE_FILE = 1 << 5, 1 << 8
 _TRUNCATE, _IOCTL_DEV = 1 << 14, 1 << 15
 _FILE_RIGHTS = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE | _IOCTL_DEV
 _SCOPE_ABSTRACT_SOCKETS_AND_SIGNALS = 0b11
 
 LIST = _READ_DIR
 READ = _EXECUTE | _READ_FILE | _READ_DIR
+OWN_FILES = _MAKE_FILE | _WRITE_FILE | _READ_FILE | _TRUNCATE | _REMOVE_FILE  # with no listing
 EVERYTHING = 2**64 - 1
 
-# The first version that keeps a process from signalling others, and from using their sockets.
+# The first version that keeps a process from emptying files, signalling others, using sockets.
+GUARDS_TRUNCATION = 3
 SCOPES_SIGNALS = 6
 SCOPES_SOCKET_FILES = 9
 
@@ -30,7 +33,7 @@ _RIGHTS_SINCE_VERSION = {1: 13, 2: 14, 3: 15, 5: 16, SCOPES_SOCKET_FILES: 17}
 def version() -> int:
     """The kernel's Landlock version, or 0 if it has none."""
     try:
-        return linux.call("syscall", _CREATE_RULESET, None, 0, _QUERY_VERSION)
+        return calls.call("syscall", _CREATE_RULESET, None, 0, _QUERY_VERSION)
     except OSError:
         return 0
 
@@ -41,11 +44,11 @@ def restrict(rules: Mapping[Path, int]) -> None:
     known = 2 ** max(n for since, n in _RIGHTS_SINCE_VERSION.items() if since <= abi) - 1
     scopes = _SCOPE_ABSTRACT_SOCKETS_AND_SIGNALS if abi >= SCOPES_SIGNALS else 0
     attributes = struct.pack("QQQ", known, 0, scopes)
-    ruleset = linux.call("syscall", _CREATE_RULESET, attributes, len(attributes), 0)
+    ruleset = calls.call("syscall", _CREATE_RULESET, attributes, len(attributes), 0)
     try:
         for path, rights in rules.items():
             _allow(ruleset, path, rights & known)
-        linux.call("syscall", _RESTRICT_SELF, ruleset, 0)
+        calls.call("syscall", _RESTRICT_SELF, ruleset, 0)
     finally:
         os.close(ruleset)
 
@@ -59,6 +62,6 @@ def _allow(ruleset: int, path: Path, rights: int) -> None:
         if not os.path.isdir(descriptor):
             rights &= _FILE_RIGHTS
         rule = struct.pack("=Qi", rights, descriptor)
-        linux.call("syscall", _ADD_RULE, ruleset, _RULE_PATH_BENEATH, rule, 0)
+        calls.call("syscall", _ADD_RULE, ruleset, _RULE_PATH_BENEATH, rule, 0)
     finally:
         os.close(descriptor)

@@ -1,0 +1,19 @@
+"""What an instructor can set for one run of the grader."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from autograder.sandbox.jobs import Limits
+
+
+@dataclass(frozen=True)
+class Options:
+    roster: Path | None = None
+    lessons: Sequence[str] = ()  # by default, those that were handed in
+    limits: Limits = field(default_factory=Limits)
+    workers: int | None = None
+    fresh: bool = False  # run unchanged notebooks again
+    layout: str | None = None  # in place of the one that is recognised
+    replace: bool = False  # absent, blank and unreadable files replace earlier work
+    assignment: str | None = None  # the column of Canvas's export that the lesson goes into

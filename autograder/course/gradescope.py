@@ -1,0 +1,68 @@
+"""Builds the zip file that Gradescope runs as an autograder."""
+
+import shlex
+import sys
+import zipfile
+from collections.abc import Iterator, Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+import dp_lessons
+
+_REQUIRED = (
+    *("torch", "numpy", "matplotlib", "ipython", "cloudpickle"),
+    *("psutil", "jinja2", "tqdm", "filelock", "beautifulsoup4", "markdown-it-py"),
+)
+_LEFT_OUT = {"fixes", "answers", "course", "_notebooks", "__pycache__"}
+
+_SETUP = """\
+#!/usr/bin/env bash
+# Gradescope runs this once, to build its image, whose own Python may be too old.
+set -euo pipefail
+apt-get update
+apt-get install -y python3-venv
+python3 -m venv /autograder/uv
+/autograder/uv/bin/pip install uv
+/autograder/uv/bin/uv venv --python {python} /autograder/venv
+/autograder/uv/bin/uv pip install --python /autograder/venv --torch-backend cpu \\
+    --compile-bytecode -r /autograder/source/requirements.txt
+"""
+_RUN = """\
+#!/usr/bin/env bash
+# To try this elsewhere, set AUTOGRADER_ROOT and AUTOGRADER_PYTHON.
+set -euo pipefail
+root=${{AUTOGRADER_ROOT:-/autograder}}
+python=${{AUTOGRADER_PYTHON:-$root/venv/bin/python}}
+PYTHONPATH="$root/source" exec "$python" -P -m autograder.gradescope "$root" {lessons}
+"""
+
+
+def build_autograder(zip_path: Path, lessons: Sequence[str]) -> None:
+    """With no `lessons`, the autograder marks whichever the student hands in."""
+    pins = "".join(f"{name}=={version(name).partition('+')[0]}\n" for name in _REQUIRED)
+    scripts = {
+        "setup.sh": _SETUP.format(python=f"{sys.version_info.major}.{sys.version_info.minor}"),
+        "run_autograder": _RUN.format(lessons=shlex.join(lessons)),
+    }
+    zip_path.parent.mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(zip_path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, text in scripts.items():
+            entry = zipfile.ZipInfo(name)
+            entry.external_attr = 0o100755 << 16
+            archive.writestr(entry, text)
+        archive.writestr("requirements.txt", pins)
+        for name, path in _sources():
+            archive.writestr(name, path.read_bytes())
+
+
+def _sources() -> Iterator[tuple[str, Path]]:
+    """Both packages and the released notebooks. No check needs an answer, so none goes in."""
+    from dp_lessons.exercises import notebook_folder
+
+    for package in (Path(dp_lessons.__file__).parent, Path(__file__).parents[1]):
+        for path in sorted(package.rglob("*")):
+            relative = path.relative_to(package.parent)
+            if path.is_file() and not _LEFT_OUT.intersection(relative.parts):
+                yield relative.as_posix(), path
+    for path in sorted(notebook_folder().glob("*.ipynb")):
+        yield f"dp_lessons/_notebooks/{path.name}", path

@@ -1,0 +1,102 @@
+"""Tells a notebook's cells apart by their text: ours unchanged, answers, and the student's own."""
+
+import re
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal
+
+from autograder.catalogue import ExerciseInfo, LessonInfo, exercise_of, role
+from autograder.intake.notebook import Notebook, squeezed
+
+MAX_WRITTEN = 50_000  # characters
+
+_MARKER = re.compile(r"^\s*# ?Answer: ?([\w/-]+)", re.M)
+
+# "answer" is an answer cell that has been edited, and "text" one that has been made Markdown.
+Role = Literal["setup", "demo", "check", "starter", "answer", "text", "own"]
+
+
+@dataclass(frozen=True)
+class CodeCell:
+    number: int  # from 1, counting every cell of the file
+    source: str
+    role: Role
+    exercise: str | None = None
+    run_number: int | None = None
+
+    def is_about(self, exercise: ExerciseInfo) -> bool:
+        """Whether the student wrote this as an answer to the exercise, or with its name in it."""
+        if self.role == "own":
+            return bool(re.search(rf"\b{exercise.answer}\b", _code(self.source)))
+        return self.role in ("answer", "text") and self.exercise == exercise.id
+
+
+def code_cells(notebook: Notebook, lesson: LessonInfo) -> list[CodeCell]:
+    """Raw cells and cells with only comments in them are left out."""
+    labels = {ex.answer_id: ex.id for ex in lesson.exercises if not ex.written}
+    cells = []
+    for number, cell in enumerate(notebook.cells, 1):
+        named = [labels[label] for label in sorted(cell.labels) if label in labels]
+        named += [name for name in _MARKER.findall(cell.source) if name in labels.values()]
+        code, exercise = _code(cell.source), next(iter(named), None)
+        kind: Role = "answer" if exercise else "own"
+        kind, exercise = _released(lesson).get(code, (kind, exercise))
+        if cell.kind == "markdown" and kind == "answer":
+            kind = "text"
+        elif cell.kind != "code":
+            continue
+        if code:
+            cells.append(CodeCell(number, cell.source, kind, exercise, cell.run_number))
+    in_code = {cell.exercise for cell in cells if cell.role in ("answer", "starter")}
+    return [cell for cell in cells if cell.role != "text" or cell.exercise not in in_code]
+
+
+def attempts(notebook: Notebook, lesson: LessonInfo) -> int:
+    """How many exercises the student has written something for."""
+    cells = code_cells(notebook, lesson)
+    return sum(
+        bool(written_answer(notebook, lesson, exercise))
+        if exercise.written
+        else any(cell.is_about(exercise) for cell in cells)
+        for exercise in lesson.exercises
+    )
+
+
+def written_answer(notebook: Notebook, lesson: LessonInfo, exercise: ExerciseInfo) -> str | None:
+    """The answer cell, and the student's text between it and our cells. None if it is gone."""
+    released = lesson.notebook["cells"]
+    ours = {squeezed(cell["source"]) for cell in released}
+    labels = {cell["id"] for cell in released} - {exercise.answer_id}
+    place = next(at for at, cell in enumerate(released) if exercise_of(cell) == exercise.id)
+    task, starter = released[place - 1], squeezed(exercise.starter)
+    ours.discard(starter)
+
+    parts: list[str] = []
+    inside = found = False
+    for cell in notebook.cells:
+        text = squeezed(cell.source)
+        labelled = exercise.answer_id in cell.labels
+        is_ours = not labelled and (text in ours or bool(cell.labels & labels))
+        if labelled or (inside and not is_ours):
+            found = True
+            if text not in ("", starter) and cell.source not in parts:
+                parts.append(cell.source)
+        is_task = task["id"] in cell.labels or text == squeezed(task["source"])
+        inside = labelled or is_task or (inside and not is_ours)
+    return "\n\n".join(parts)[:MAX_WRITTEN] if found else None
+
+
+def _code(source: str) -> str:
+    """The source without blank lines and comment lines."""
+    lines = (line.rstrip() for line in source.split("\n"))
+    return "\n".join(line for line in lines if line and not line.lstrip().startswith("#"))
+
+
+@cache
+def _released(lesson: LessonInfo) -> dict[str, tuple[Role, str | None]]:
+    roles: dict[str, Role] = {"setup": "setup", "demo": "demo", "check": "check"}
+    return {
+        _code(cell["source"]): (roles.get(role(cell), "starter"), exercise_of(cell))
+        for cell in lesson.notebook["cells"]
+        if cell["cell_type"] == "code"
+    }

@@ -1,1 +1,0 @@
-"""Works out, without running anything, which statements of a notebook each answer needs."""

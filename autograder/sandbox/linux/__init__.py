@@ -1,0 +1,1 @@
+"""The Linux mechanisms that confine student code."""

@@ -1,0 +1,1 @@
+"""What the output folder keeps between runs: records, their format, a cache and the gradebook."""

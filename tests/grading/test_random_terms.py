@@ -1,0 +1,70 @@
+"""Random terms, against a model of the rules that knows only what each student handed in."""
+
+import random
+import re
+
+import pytest
+
+from tests.grading.handins import COURSE, solving, worth
+
+pytestmark = pytest.mark.xdist_group("grading-term")
+
+LESSONS = [COURSE[name] for name in sorted(COURSE)[1:4]]
+BOOKS = {(x.name, count): solving(count, x).text() for x in LESSONS for count in range(3)}
+CLASS = ["ada", "bob_2", "20261234_cy", "20261256_dee", "eve"]
+
+
+def random_batch(dice):
+    """The files, and each student's readable notebooks as {lesson: exercises solved}."""
+    week, files, solved = dice.choice(LESSONS), {}, {}
+    for student in dice.sample(CLASS, dice.choice([1, 2, 4, 5, 5])):
+        lesson = week if dice.random() < 0.8 else dice.choice(LESSONS)
+        count, luck = dice.choice([0, 1, 2, 2]), dice.random()
+        solved[student] = {}
+        if luck < 0.1:
+            files[f"{student}/{lesson.name}.pdf"] = "%PDF"
+        elif luck < 0.2:
+            files[f"{student}/{lesson.name}.ipynb"] = BOOKS[lesson.name, count][:3000]
+        else:
+            name = dice.choice(["/work.ipynb", ".ipynb", f"_{lesson.name}.ipynb"])
+            files[student + name] = BOOKS[lesson.name, count]
+            solved[student][lesson.name] = count
+        if (stray := dice.choice(LESSONS)) is not lesson and dice.random() < 0.2:
+            solved[student][stray.name] = dice.choice([0, 0, 1])
+            files[f"{student}/stray.ipynb"] = BOOKS[stray.name, solved[student][stray.name]]
+    named = dice.choice([None, None, week.name, dice.choice(LESSONS).name])
+    return files, solved, named
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_no_student_is_lost_and_no_mark_goes_down_unlisted(term, seed):
+    dice = random.Random(seed)
+    points, seen, graded = {}, set(), 0
+    for _ in range(10):
+        files, solved, named = random_batch(dice)
+        flags = ("--lesson", named) if named else ()
+        term.grade(files, *flags, folder=dice.choice(["in", "late"]), status=None)
+        if term.refused:
+            assert "so nothing was graded" in term.said and named
+            continue
+        graded += 1
+        before, seen = dict(points), seen | set(solved)
+        for student, lessons in solved.items():
+            for name, count in lessons.items():
+                if count and named in (None, name):
+                    points[student, name] = worth(count, COURSE[name])
+
+        assert set(term.totals()) == seen
+        due = re.search(r"Lessons: ([^.]*)\.", term.said)[1]
+        for name in (x.name for x in LESSONS):
+            if name[:2] in due:
+                assert term.totals(name) == {s: points.get((s, name), 0) for s in seen}
+            elif any(lesson == name for _, lesson in points):
+                assert f"{name} does not count" in term.said
+        lowered = {
+            student for (student, name), old in before.items() if points[student, name] < old
+        }
+        assert set(re.findall(r"Lowered for (\w+):", term.said)) == lowered
+        listed = term.page().partition("Marks that went down")[2].partition("</ul>")[0]
+        assert all(f">{student}<" in listed for student in lowered)
+    assert graded >= 4
