@@ -1,0 +1,140 @@
+"""What programs, notebooks and nbgrader folders written against a release may rely on.
+
+Entries are only ever added here. A new parameter goes after those listed, with a default.
+"""
+
+import inspect
+import json
+import re
+import zipfile
+from pathlib import Path
+from pkgutil import resolve_name
+
+import pytest
+
+import dp_lessons.cli
+from autograder import cli
+
+ROOT = Path(__file__).parents[1]
+
+PARAMETERS = {
+    "dp_lessons:use_gpus": "n",
+    "dp_lessons:simulated_gpus": "n",
+    "dp_lessons:launch": "fn world_size args timeout",
+    "dp_lessons:trace": "wrapped args kwargs",
+    "dp_lessons:diagnose": "module args kwargs dim gpus",
+    "dp_lessons:exercise": "exercise_id",
+    "dp_lessons:expect_error": "kinds",
+    "dp_lessons:status": "folder",
+    "dp_lessons.gpus:using_gpus": "n",
+    "dp_lessons.exercises:Exercise": "id title answer points minutes hints test kind errors",
+    "dp_lessons.exercises:Exercise.check": "self answer",
+    "dp_lessons.exercises:Lesson": "name title summary exercises",
+    "dp_lessons.exercises:Case": "gpus rows width seed hidden",
+    "dp_lessons.exercises:Mistake": "label advice",
+    "dp_lessons.exercises:Question": "observe nudge gpus",
+    "dp_lessons.exercises:Verdict": "status message feedback mistake",
+    "dp_lessons.exercises:predictions": "questions choices reveal",
+    "dp_lessons.exercises.trial:Trial": "case",
+    "dp_lessons.diagnosis:Diagnosis": "module gpus simulated findings trace",
+    "dp_lessons.diagnosis:Finding": "kind severity title path evidence fix lesson file line code",
+    "dp_lessons.diagnosis:Kind": "kind severity lesson title fix",
+    "dp_lessons.tracing:Trace": "module devices dim replicas arguments members writes outputs "
+    "failures marks output error",
+    "autograder.grading:grade": "path out options",
+    "autograder.grading:report": "out",
+    "autograder.grading:Options": "roster lessons limits workers fresh layout replace assignment",
+    "autograder.sandbox.jobs:Limits": "seconds megabytes processes",
+    "autograder.results:publish": "folder course students book",
+    "autograder.hidden:require": "exercise_id answer",
+}
+NAMES = {
+    "dp_lessons.gpus": "NotSimulatedError RankError RankTimeout UnsupportedTorchError "
+    "is_simulated launch self_test simulated_gpus use_gpus",
+    "dp_lessons.tracing": "trace Trace.figure",
+    "dp_lessons.diagnosis": "KINDS diagnose Diagnosis.ok Diagnosis.to_dict Finding.site",
+    "dp_lessons.exercises": "expect_error notebook_folder raises Exercise.hint Exercise.solution "
+    "Exercise.picture Exercise.starter Exercise.reference Exercise.cases Verdict.passed",
+    "dp_lessons.exercises.trial": "Trial.batch Trial.call Trial.close Trial.context Trial.differs "
+    "Trial.equal Trial.fail Trial.gradients Trial.now Trial.parallel Trial.require",
+    "dp_lessons.lessons": "all_lessons exercise",
+    "dp_lessons.workspace": "WorkspaceError copy_course find_folder reset status",
+    "dp_lessons.fixes": "BatchRenorm CallsMethod Whole WholeBatchNorm contrastive_loss features_of "
+    "find_strays load_weights maml_loss mean_loss run_fast trainable_parameters",
+    "autograder.course": "learner_notebook master_notebook source_folder",
+    "autograder.errors": "GradingError",
+    "autograder.release": "UseStarters",
+    "autograder.results": "Results",
+    # What released notebooks import.
+    "dp_lessons.lessons.capstone": "InheritedTagger recordings",
+}
+FLAGS = {
+    "dp-lessons start": "--no-lab",
+    "dp-lessons status": "",
+    "dp-lessons check": "--dir --timeout",
+    "dp-lessons reset": "--dir",
+    "dp-lessons run": "--gpus",
+    "dp-lessons diagnose": "--json --dim --gpus",
+    "dp-lessons doctor": "",
+    "dp-grade release": "--out --bundle",
+    "dp-grade sample-class": "--out",
+    "dp-grade grade": "--out --roster --lesson --timeout --memory --jobs --fresh --layout "
+    "--replace --assignment",
+    "dp-grade formgrader": "--out",
+    "dp-grade report": "--out",
+    "dp-grade gradescope": "--out --lesson",
+    "dp-grade forget": "--out --lesson --student --undo",
+    "dp-grade settle": "--out --lesson --student --all",
+    "dp-grade restore": "--out",
+}
+TARGETS = (
+    "help setup lab status release sample-class grade formgrader gradescope site notebooks lint "
+    "test test-gpu test-torch test-transformers test-install sweep bench"
+)
+KINDS = (
+    "unmoved-attribute cpu-tensor-in-forward fixed-device lost-write created-in-forward "
+    "partial-update changed-in-place batch-statistics first-shard-state overridden-parameters "
+    "split-argument scalar-argument short-batch parameter-attribute scalar-output cpu-output "
+    "ungatherable-output ragged-output repeated-output mixes-samples shard-dependent batch-axis "
+    "gradient-between-outputs empty-parameters bound-to-original unregistered-layer shared-write "
+    "per-replica-entries unused-parameter output-batch-axis unsplit-argument argument-moved "
+    "module-not-on-first-device shard-too-small random-output fails-on-one-device unexplained"
+)
+
+
+@pytest.mark.parametrize("name", PARAMETERS)
+def test_parameters(name):
+    found, pinned = inspect.signature(resolve_name(name)).parameters, PARAMETERS[name].split()
+    assert list(found)[: len(pinned)] == pinned
+    assert all(added.default is not added.empty for added in list(found.values())[len(pinned) :])
+
+
+@pytest.mark.parametrize("module", NAMES)
+def test_names(module):
+    assert all(resolve_name(f"{module}:{name}") is not None for name in NAMES[module].split())
+
+
+def test_what_the_frozen_notebooks_import():
+    imports = set()
+    for download in ROOT.glob("tests/released/*/*.zip"):
+        with zipfile.ZipFile(download) as archive:
+            for name in (name for name in archive.namelist() if name.endswith(".ipynb")):
+                imports.update(re.findall(r"from dp_lessons[\w. ,]+", archive.read(name).decode()))
+    assert imports
+    exec("\n".join(imports), {})
+
+
+@pytest.mark.parametrize("command", FLAGS)
+def test_flags(command, capsys):
+    program, name = command.split()
+    with pytest.raises(SystemExit, match="0"):
+        (cli if program == "dp-grade" else dp_lessons.cli).main([name, "--help"])
+    assert set(FLAGS[command].split()) <= set(re.findall(r"--[\w-]+", capsys.readouterr().out))
+
+
+def test_make_targets_kinds_and_kernels():
+    targets = re.findall(r"(?m)^([a-z-]+):", (ROOT / "Makefile").read_text())
+    assert set(TARGETS.split()) <= set(targets)
+    assert set(KINDS.split()) <= set(resolve_name("dp_lessons.diagnosis:KINDS"))
+    for count in (2, 4):
+        assert json.loads((ROOT / f"kernels/dp-lessons-{count}-gpus/kernel.json").read_text())
