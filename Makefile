@@ -72,10 +72,11 @@ site: $(READY) ## Build the lessons as a static site in build/site/
 notebooks: $(READY) ## Rebuild course/notebooks/ from course/source/
 	"$(PYTHON)" -m autograder.course notebooks course/notebooks
 
-lint: $(READY) ## Run ruff and mypy
+lint: $(READY) ## Run ruff, mypy and import-linter
 	"$(PYTHON)" -m ruff check .
 	"$(PYTHON)" -m ruff format --check .
 	"$(PYTHON)" -m mypy
+	"$(PYTHON)" -c "from importlinter.cli import lint_imports_command as lint; lint()"
 
 test: lint ## Lint, types and tests
 	"$(PYTHON)" -m pytest -n auto --dist loadgroup

@@ -1,37 +1,19 @@
-"""Rules for the source as a whole, such as which part may import which."""
+"""Rules for the source as a whole, beside the import contracts in pyproject.toml."""
 
 import ast
+import graphlib
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
+import grimp
 import pytest
+
+from dp_lessons import layout
 
 ROOT = Path(__file__).parents[1]
 SOURCES = [path for name in ("dp_lessons", "autograder") for path in (ROOT / name).rglob("*.py")]
-
-# A part may import those in the rows above its own, and not its neighbours in the same row.
-LAYERS = [
-    ["gpus", "errors"],
-    ["tracing"],
-    ["exercises", "diagnosis"],
-    ["lessons"],
-    ["workspace", "fixes"],
-    ["commands", "pytest_plugin"],
-    ["cli"],
-    ["__main__", "__init__"],
-    ["autograder"],
-]
-RANK = {part: rank for rank, row in enumerate(LAYERS) for part in row}
-
-
-def part_of(module):
-    package, _, rest = module.partition(".")
-    return rest.partition(".")[0] or "__init__" if package == "dp_lessons" else package
-
-
-def owner(path):
-    return part_of(".".join(path.relative_to(ROOT).with_suffix("").parts))
 
 
 def nodes(path):
@@ -47,30 +29,40 @@ def imports(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def test_imports_point_one_way():
-    wrong = [
-        f"{path.relative_to(ROOT)} imports {name}"
-        for path in SOURCES
-        for name in imports(path)
-        if name.split(".")[0] in ("dp_lessons", "autograder")
-        and part_of(name) != owner(path)
-        and RANK.get(part_of(name), RANK["__init__"]) >= RANK[owner(path)]
-    ]
-    assert wrong == []
+def test_no_module_imports_itself_through_others():
+    """import-linter compares siblings. This also sees a cycle through a package's __init__."""
+    graph = grimp.build_graph("dp_lessons", "autograder", cache_dir=None)
+    edges = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
+    assert len(list(graphlib.TopologicalSorter(edges).static_order())) == len(SOURCES)
 
 
-def test_no_check_uses_the_fixes():
-    users = {owner(p) for p in SOURCES for name in imports(p) if part_of(name) == "fixes"}
-    assert users == {"fixes"}
+def test_no_folder_is_crowded_and_no_class_name_has_two_meanings():
+    per_lesson = ("lessons", "fixes", "answers")
+    sources = [path for path in SOURCES if path.parent.name not in per_lesson]
+    assert max(Counter(path.parent for path in sources).values()) <= 15
+    classes = (n.name for path in sources for n in nodes(path) if isinstance(n, ast.ClassDef))
+    assert [name for name, count in Counter(classes).items() if count > 1] == []
 
 
-def test_only_gpus_touches_the_private_names_of_torch():
+def test_whatever_is_new_is_secret(tmp_path, monkeypatch):
+    names = ["gpus/a.py", "cli.py", "solutions/a.py", "key.py", "__pycache__/key.cpython-311.pyc"]
+    for path in (tmp_path / "dp_lessons" / name for name in names):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    monkeypatch.setattr(layout, "HOME", tmp_path)
+    assert [path.name for path in layout.shipped_files("dp_lessons")] == ["cli.py", "a.py"]
+    secret = sorted(path.name for path in layout.secrets(tmp_path))
+    assert secret == ["key.cpython-311.pyc", "key.py", "solutions"]
+    assert not any(map(layout.is_allowed, ["dp_lessons.solutions.a", "autograder.answers"]))
+
+
+def test_only_the_simulator_and_one_module_touch_the_private_names_of_torch():
     def private(dotted):
         first, *rest = dotted.split(".")
         return first in ("torch", "nn") and any(p[0] == "_" and p[-2:] != "__" for p in rest if p)
 
     wrong = []
-    for path in (path for path in SOURCES if owner(path) != "gpus"):
+    for path in (path for path in SOURCES if {"gpus", "torch_internals.py"}.isdisjoint(path.parts)):
         attributes = [node for node in nodes(path) if isinstance(node, ast.Attribute)]
         names = [*imports(path), *map(ast.unparse, attributes)]
         wrong += [f"{path.name}: {name}" for name in names if private(name)]

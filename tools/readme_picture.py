@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import dp_lessons
-from dp_lessons.tracing.picture import png
+from dp_lessons.tracing.data_parallel.picture import png
 
 PICTURE = Path(__file__).parent.parent / "docs" / "images" / "lost-buffers.png"
 

@@ -50,6 +50,19 @@ ANSWERS = {
             """,
         ),
         wrong(
+            "one model for all",
+            "fast weights stay on GPU 0",
+            """
+            def run_fast(model, fast, x):
+                class Swaps(nn.Module):
+                    def forward(self, x):
+                        moved = {name: w.to(x.device) for name, w in fast.items()}
+                        return functional_call(model, moved, x)
+
+                return nn.DataParallel(Swaps())(x)
+            """,
+        ),
+        wrong(
             "a keyword",
             "keyword on a short batch",
             {"(self, x: Tensor)": "(self, x, lend)", "fast))(x)": "fast))(x, lend=True)"},

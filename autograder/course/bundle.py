@@ -6,20 +6,9 @@ import zipfile
 from importlib import metadata
 from pathlib import Path
 
-import dp_lessons
 from autograder.course.notebooks import course_notebooks
+from dp_lessons import layout
 
-# Whatever is not named here stays out, `fixes` above all.
-ALLOWED_PACKAGES = ("commands", "diagnosis", "exercises", "gpus", "lessons", "tracing", "workspace")
-ALLOWED_FILES = (
-    "__init__.py",
-    "__main__.py",
-    "cli.py",
-    "errors.py",
-    "pytest_plugin.py",
-    "py.typed",
-    "time_limits.py",
-)
 INSTRUCTORS_ONLY = {
     *("nbgrader", "jupytext", "nbconvert", "jinja2", "filelock", "tqdm"),
     *("beautifulsoup4", "markdown-it-py", "openpyxl"),
@@ -81,13 +70,11 @@ def build_bundle(zip_path: Path) -> Path:
 
 
 def _contents() -> dict[str, bytes]:
-    package = Path(dp_lessons.__file__).parent
-    paths = [package / name for name in ALLOWED_FILES]
-    paths += [path for name in ALLOWED_PACKAGES for path in (package / name).rglob("*.py")]
-    files = {path.relative_to(package.parent).as_posix(): path.read_bytes() for path in paths}
+    paths = layout.shipped_files("dp_lessons")
+    files = {path.relative_to(layout.HOME).as_posix(): path.read_bytes() for path in paths}
 
     installed = Path(__file__).parent / "_kernels"
-    kernels = installed if installed.is_dir() else package.parent / "kernels"
+    kernels = installed if installed.is_dir() else layout.HOME / "kernels"
     for path in kernels.glob("*/kernel.json"):
         files[f"kernels/{path.parent.name}/kernel.json"] = path.read_bytes()
 

@@ -7,13 +7,12 @@ from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-import dp_lessons
+from dp_lessons import layout
 
 _REQUIRED = (
     *("torch", "numpy", "matplotlib", "ipython", "cloudpickle"),
     *("psutil", "jinja2", "tqdm", "filelock", "beautifulsoup4", "markdown-it-py"),
 )
-_LEFT_OUT = {"fixes", "answers", "course", "_notebooks", "__pycache__"}
 
 _SETUP = """\
 #!/usr/bin/env bash
@@ -59,10 +58,8 @@ def _sources() -> Iterator[tuple[str, Path]]:
     """Both packages and the released notebooks. No check needs an answer, so none goes in."""
     from dp_lessons.exercises import notebook_folder
 
-    for package in (Path(dp_lessons.__file__).parent, Path(__file__).parents[1]):
-        for path in sorted(package.rglob("*")):
-            relative = path.relative_to(package.parent)
-            if path.is_file() and not _LEFT_OUT.intersection(relative.parts):
-                yield relative.as_posix(), path
+    for path in (path for package in layout.ALLOWED for path in layout.shipped_files(package)):
+        if "_notebooks" not in path.parts:
+            yield path.relative_to(layout.HOME).as_posix(), path
     for path in sorted(notebook_folder().glob("*.ipynb")):
         yield f"dp_lessons/_notebooks/{path.name}", path

@@ -8,7 +8,7 @@ import nbformat
 from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
-from autograder.course.source import Cell, read_cells, read_lesson, source_folder
+from autograder.course.source import SourceCell, read_cells, read_lesson, source_folder
 from dp_lessons.exercises import Exercise, Lesson
 from dp_lessons.lessons import all_lessons
 
@@ -39,7 +39,7 @@ def master_notebook(lesson: Lesson) -> NotebookNode:
 def start_page() -> NotebookNode:
     table = lesson_table(".ipynb")
     cells = [
-        _cell(Cell(cell.role, cell.source.replace("{lessons}", table)), f"start-{number}")
+        _cell(SourceCell(cell.role, cell.source.replace("{lessons}", table)), f"start-{number}")
         for number, cell in enumerate(read_cells(source_folder() / f"{START_PAGE}.py"))
     ]
     return _notebook(cells, {"format": FORMAT})
@@ -77,7 +77,7 @@ def _lesson_notebook(lesson: Lesson, answers: Mapping[str, str], hidden: bool) -
             continue
         item = exercises[cell.exercise]
         if cell.role == "task":
-            cells.append(_cell(Cell("text", _heading(lesson, item) + cell.source), cell_id))
+            cells.append(_cell(SourceCell("text", _heading(lesson, item) + cell.source), cell_id))
             continue
         cells.append(_answer_cell(item, answers.get(item.id, cell.source)))
         if item.kind != "written":
@@ -119,7 +119,7 @@ def _graded(item: Exercise, role: str, source: str, **fields: Any) -> NotebookNo
     return new(source, id=grade_id, metadata=metadata)
 
 
-def _cell(cell: Cell, cell_id: str) -> NotebookNode:
+def _cell(cell: SourceCell, cell_id: str) -> NotebookNode:
     new = new_markdown_cell if cell.role == "text" else new_code_cell
     source = IMPORT_GUARD if cell.source == "import dp_lessons" else cell.source
     return new(source, id=cell_id, metadata={"dp_lessons": {"role": cell.role}})

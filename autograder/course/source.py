@@ -23,7 +23,7 @@ class SourceError(ValueError):
 
 
 @dataclass(frozen=True)
-class Cell:
+class SourceCell:
     role: str  # "text", "task", "setup", "demo" or "answer"
     source: str
     exercise: str | None = None
@@ -34,7 +34,7 @@ def source_folder() -> Path:
     return installed if installed.is_dir() else Path(__file__).parents[2] / "course" / "source"
 
 
-def read_lesson(lesson: Lesson) -> list[Cell]:
+def read_lesson(lesson: Lesson) -> list[SourceCell]:
     path = source_folder() / f"{lesson.name}.py"
     cells = read_cells(path)
     found = [(cell.role, cell.exercise) for cell in cells if cell.exercise]
@@ -47,7 +47,7 @@ def read_lesson(lesson: Lesson) -> list[Cell]:
     return cells
 
 
-def read_cells(path: Path) -> list[Cell]:
+def read_cells(path: Path) -> list[SourceCell]:
     # Without comment_magics=False, a comment such as "# why?" would turn into code.
     form = {"extension": ".py", "format_name": "percent", "comment_magics": False}
     cells = []
@@ -56,15 +56,15 @@ def read_cells(path: Path) -> list[Cell]:
         source = _listing(cell.source) if header.pop("listing", False) else cell.source.strip()
         match cell.cell_type, list(header.items()):
             case "markdown", []:
-                cells.append(Cell("text", source))
+                cells.append(SourceCell("text", source))
             case "markdown", [("task", str(exercise))]:
-                cells.append(Cell("task", source, exercise))
+                cells.append(SourceCell("task", source, exercise))
             case _, [("answer", str(exercise))]:
-                cells.append(Cell("answer", source, exercise))
+                cells.append(SourceCell("answer", source, exercise))
             case "code", [("role", "setup")]:
-                cells.append(Cell("setup", source))
+                cells.append(SourceCell("setup", source))
             case "code", []:
-                cells.append(Cell("demo", source))
+                cells.append(SourceCell("demo", source))
             case _:
                 raise SourceError(f"{path.name}: cannot read the cell header {header}")
     return cells

@@ -1,19 +1,19 @@
 """A feedback page for each student, and the class report. Both are single files without script."""
 
-import re
 import statistics
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markdown_it import MarkdownIt
-from markupsafe import Markup, escape
+from markupsafe import Markup
 
 from autograder.catalogue import ExerciseInfo, LessonInfo
 from autograder.results.scores import Results, Sheet, Todo
 from autograder.sandbox.jobs import describe_gaps
 from autograder.store.folder import Folder
 from autograder.store.records import number
+from dp_lessons.render.html import prose
 
 _BINS = 10
 _MARKDOWN = MarkdownIt("commonmark", {"html": False, "breaks": True}).disable("image")
@@ -52,7 +52,11 @@ def write_pages(folder: Folder, results: Results) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.filters |= {"number": number, "label": _LABELS.__getitem__, "prose": _prose}
+    pages.filters |= {
+        "number": number,
+        "label": _LABELS.__getitem__,
+        "prose": lambda text: Markup(prose(text)),
+    }
     pages.filters["markdown"] = lambda text: Markup(_MARKDOWN.render(text))
     feedback = pages.get_template("feedback.html")
     for sheet in results.sheets:
@@ -82,11 +86,6 @@ def write_pages(folder: Folder, results: Results) -> None:
 
 def _points(sheet: Sheet, lessons: list[LessonInfo]) -> float:
     return sum(sheet.lessons[lesson.name].points for lesson in lessons)
-
-
-def _prose(text: str) -> Markup:
-    """Escape a check's message, and set what it has in backticks as code."""
-    return Markup(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", str(escape(text))))
 
 
 def _histogram(totals: list[float], maximum: int) -> list[int]:

@@ -124,12 +124,12 @@ def _try_namespaces(scratch: Path) -> None:
 
 def _guard_answers() -> None:
     """Without Landlock, at least keep Python itself from opening the answers."""
-    folders = tuple(f"{folder}{os.sep}" for folder in paths.answer_folders())
+    folders = tuple(f"{path}{os.sep}" for path in paths.secrets())
 
     def refuse(event: str, args: tuple[Any, ...]) -> None:
         if event != "open" or isinstance(args[0], int):
             return
-        if os.path.realpath(os.fsdecode(args[0])).startswith(folders):
+        if (os.path.realpath(os.fsdecode(args[0])) + os.sep).startswith(folders):
             raise PermissionError("the course's answers cannot be read while grading")
 
     sys.addaudithook(refuse)

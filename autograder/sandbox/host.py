@@ -48,7 +48,7 @@ def gpu_mode() -> str:
 
 
 @dataclass
-class _Worker:
+class _Connection:
     root: psutil.Process
     requests: IO[bytes]
     events: IO[bytes]
@@ -123,7 +123,7 @@ class Sandbox:
                 raise GradingError("grading was stopped")  # we killed it: that is not its outcome
 
     @contextlib.contextmanager
-    def _forked_worker(self) -> Iterator[_Worker]:
+    def _forked_worker(self) -> Iterator[_Connection]:
         ours, theirs = socket.socketpair()
         with ours, ours.makefile("wb") as requests, ours.makefile("rb") as events:
             with self._lock, theirs:
@@ -131,14 +131,16 @@ class Sandbox:
                     self._start_server()
                 assert self._control is not None
                 socket.send_fds(self._control, [b"f"], [theirs.fileno()])
-            yield _Worker(psutil.Process(json.loads(events.readline())["pid"]), requests, events)
+            yield _Connection(
+                psutil.Process(json.loads(events.readline())["pid"]), requests, events
+            )
 
     @contextlib.contextmanager
-    def _fresh_worker(self) -> Iterator[_Worker]:
+    def _fresh_worker(self) -> Iterator[_Connection]:
         with self._spawn({}, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
             assert process.stdin is not None and process.stdout is not None
             self._greet(process.stdout.readline())
-            yield _Worker(psutil.Process(process.pid), process.stdin, process.stdout)
+            yield _Connection(psutil.Process(process.pid), process.stdin, process.stdout)
 
     def _start_server(self) -> None:
         self._stop_server()

@@ -1,12 +1,12 @@
-"""Which files student code may read: Python, its libraries, and dp_lessons without the fixes."""
+"""Which files student code may read: Python, its libraries, and what students are given."""
 
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import dp_lessons
+from dp_lessons import layout
 
-PACKAGE = Path(dp_lessons.__file__).resolve().parent
+PACKAGE = layout.PACKAGE.resolve()
 
 _SYSTEM = (
     *("/usr", "/bin", "/lib", "/lib64", "/nix/store", "/proc"),
@@ -17,13 +17,12 @@ _SYSTEM = (
 )
 
 
-def answer_folders() -> set[Path]:
-    """Folders with answers or hidden checks, in every copy of the course within reach."""
+def secrets() -> set[Path]:
+    """What is not for students, in every copy of the course within reach."""
     homes = {PACKAGE.parent, *_import_path()}
     for pattern in ("lib/python*/*-packages", "envs/*/lib/python*/site-packages"):
         homes.update(Path(sys.base_prefix).glob(pattern))
-    folders = {home / name for home in homes for name in ("autograder", "dp_lessons/fixes")}
-    return {folder.resolve() for folder in folders if folder.is_dir()}
+    return {path.resolve() for home in homes for path in layout.secrets(home)}
 
 
 def libraries() -> set[Path]:
@@ -34,7 +33,7 @@ def libraries() -> set[Path]:
 def readable(private: Iterable[Path]) -> list[Path]:
     """Files and folders that together hold what is allowed and none of `private`."""
     allowed = {Path(name).resolve() for name in (*_SYSTEM, sys.prefix, sys.base_prefix)}
-    denied = answer_folders() | _checkout() | {path.resolve() for path in private}
+    denied = secrets() | _checkout() | {path.resolve() for path in private}
     allowed |= libraries()
     denied |= {Path.cwd()} - allowed  # a container's /usr/src/app, say
     return [part for root in allowed for part in _without(root, denied)]

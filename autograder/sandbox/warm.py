@@ -30,6 +30,7 @@ from autograder.sandbox.linux import calls
 from autograder.sandbox.shell import Shell
 from autograder.sandbox.watchdog import kill_descendants
 from autograder.sandbox.worker import work
+from dp_lessons import layout
 from dp_lessons.gpus import simulated_gpus
 
 # What nearly every worker would otherwise import for itself.
@@ -39,9 +40,8 @@ _PRELOADED = ("torch._dynamo", "torch.distributed", "dp_lessons.diagnosis")
 def main() -> None:
     settings = json.loads(sys.argv[1])
     scratch = Path(settings["scratch"])
-    for name in ("dp_lessons.fixes", "autograder.answers"):
-        if name in sys.modules:
-            raise RuntimeError(f"the checks import {name}, which student code could then use")
+    if secret := [name for name in sys.modules if not layout.is_allowed(name)]:
+        raise RuntimeError(f"the checks import {secret[0]}, which student code could then use")
     if "socket" in settings:
         _serve(socket.socket(fileno=settings["socket"]), scratch, settings["private"])
     else:

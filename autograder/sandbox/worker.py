@@ -101,7 +101,7 @@ class _Worker:
         result.output = clip(self._output.text)
         return result
 
-    def _judge(self, exercise: Exercise, answer: Any, cases: Any) -> Verdict:
+    def _judge(self, exercise: Any, answer: Any, cases: Any) -> Verdict:
         """Let the grader decide whether to check, and give the notebook the visible verdict."""
         if (os.getpid(), threading.get_ident()) != self._home:
             return judging.judge(exercise, answer, cases)

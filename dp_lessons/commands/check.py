@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from dp_lessons.time_limits import CELL_SECONDS
 
 if TYPE_CHECKING:
-    from dp_lessons.workspace.rehearsal import Rehearsal
+    from dp_lessons.workspace.saved_notebook import VisibleResults
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,25 +23,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from dp_lessons.workspace.files import find_folder, find_notebook
-    from dp_lessons.workspace.rehearsal import rehearse
+    from dp_lessons.workspace.saved_notebook import run_saved
 
     paths = [find_notebook(name, args.dir) for name in args.lessons]
     paths = paths or sorted(find_folder(args.dir).glob("[0-9][0-9]_*.ipynb"))
     complete = []
     for path in paths:
         print(f"{path}, as last saved:", flush=True)
-        complete.append(_report(rehearse(path, args.timeout)))
+        complete.append(_report(run_saved(path, args.timeout)))
     print("Grading also tries other GPU counts, shapes and seeds.")
     return 0 if all(complete) else 1
 
 
-def _report(rehearsal: "Rehearsal") -> bool:
+def _report(checked: "VisibleResults") -> bool:
     earned = possible = 0
-    for item in rehearsal.lesson.exercises:
+    for item in checked.lesson.exercises:
         if item.kind == "written":
             print(f"  -/{item.points}  {item.title}: marked by your instructor")
             continue
-        status, message = rehearsal.results.get(item, ("missing", "Its check did not run."))
+        status, message = checked.results.get(item, ("missing", "Its check did not run."))
         points = item.points if status == "passed" else 0
         earned, possible = earned + points, possible + item.points
         print(
@@ -50,7 +50,7 @@ def _report(rehearsal: "Rehearsal") -> bool:
         )
         if status in ("failed", "missing"):
             print(textwrap.indent(message, " " * 7))
-    for problem in rehearsal.problems:
+    for problem in checked.problems:
         print(f"  ! {problem}")
     print(f"  {earned} of {possible} points from the visible checks\n")
     return earned == possible

@@ -7,8 +7,8 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from dp_lessons.tracing.reach import field_slots
-from dp_lessons.tracing.values import PLAIN, entries, has_numbers, identical, tensors_in
+from dp_lessons.introspect.places import field_slots
+from dp_lessons.introspect.values import PLAIN, entries, has_numbers, identical, tensors_in
 
 GRADIENT_TOLERANCE = 0.02  # rounding can flip a ReLU, which moves a gradient far more than a value
 

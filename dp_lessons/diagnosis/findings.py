@@ -1,13 +1,12 @@
 """The result of a diagnosis."""
 
-from dataclasses import asdict, dataclass, field
-from typing import Any
+import textwrap
+from dataclasses import dataclass
 
 from dp_lessons.diagnosis.kinds import KINDS, Severity
-from dp_lessons.tracing import Trace
-from dp_lessons.tracing.records import Site
+from dp_lessons.introspect.source_lines import Site
 
-JSON_FORMAT = 1
+MOST_LISTED = 4  # of one kind; the others are only named
 
 
 @dataclass(frozen=True)
@@ -30,8 +29,6 @@ class Finding:
         return Site(self.file, self.line, self.code or "") if self.file and self.line else None
 
     def __str__(self) -> str:
-        from dp_lessons.diagnosis.report import group_text
-
         return group_text([self])
 
 
@@ -44,38 +41,25 @@ def finding(
     return Finding(kind, severity, about.title, path, evidence, about.fix, about.lesson, *place)
 
 
-@dataclass(frozen=True, repr=False)
-class Diagnosis:
-    """What `diagnose` found, gravest first. `trace` is of a call that shows a fault, if any."""
+def unlisted(group: list[Finding]) -> str:
+    """Names the findings beyond those that are given in full."""
+    paths = [f"`{found.path}`" for found in group[MOST_LISTED:]]
+    if len(paths) > 6:
+        paths[5:] = [f"{len(paths) - 5} more"]
+    return f"Likewise {', '.join(paths)}." if paths else ""
 
-    module: str
-    gpus: tuple[int, ...]
-    simulated: bool
-    findings: list[Finding]
-    trace: Trace | None = field(default=None, compare=False)
 
-    @property
-    def ok(self) -> bool:
-        """Whether there is nothing graver than a note."""
-        return all(found.severity == "note" for found in self.findings)
+def group_text(group: list[Finding]) -> str:
+    def wrapped(text: str, first: str = "  ", rest: str = "  ") -> str:
+        return textwrap.fill(
+            text, 96, initial_indent=first, subsequent_indent=rest, break_long_words=False
+        )
 
-    def to_dict(self) -> dict[str, Any]:
-        """What `dp-lessons diagnose --json` prints."""
-        return {
-            "format": JSON_FORMAT,
-            "module": self.module,
-            "ok": self.ok,
-            "gpus": list(self.gpus),
-            "simulated": self.simulated,
-            "findings": [asdict(found) for found in self.findings],
-        }
-
-    def __repr__(self) -> str:
-        from dp_lessons.diagnosis.report import as_text
-
-        return as_text(self)
-
-    def _repr_html_(self) -> str:
-        from dp_lessons.diagnosis.report import as_html
-
-        return as_html(self)
+    head = group[0]
+    lines = [f"{head.severity.upper()}: {head.title} [{head.kind}]"]
+    for found in group[:MOST_LISTED]:
+        lines.append(wrapped(found.evidence, "  - ", "    "))
+        if found.site:
+            lines.append(f"    {found.site}: {found.code}")
+    lines += [wrapped(unlisted(group)), wrapped(f"Fix: {head.fix}"), f"  Lesson: {head.lesson}"]
+    return "\n".join(filter(None, lines))

@@ -1,17 +1,52 @@
 """A diagnosis as text and as HTML. Findings of one kind share a heading and a fix."""
 
-import re
-import textwrap
+from dataclasses import asdict, dataclass, field
 from html import escape
+from typing import Any
 
-from dp_lessons.diagnosis.findings import Diagnosis, Finding
-from dp_lessons.diagnosis.wording import listing
-from dp_lessons.tracing.values import count
+from dp_lessons.diagnosis.findings import MOST_LISTED, Finding, group_text, unlisted
+from dp_lessons.render.html import card, prose
+from dp_lessons.render.wording import count, listing
+from dp_lessons.tracing import Trace
 
-MOST_LISTED = 4  # of one kind; the others are only named
+JSON_FORMAT = 1
+_CARD = "margin:6px 0;max-width:62em;line-height:1.5"
 _SIGNS = {"error": "✘", "warning": "▲", "note": "●"}
 # Mid tones for borders, which show on light and dark pages alike; text keeps the page's colour.
 _COLOURS = {"error": "#d9443f", "warning": "#d08a00", "note": "#4c86d6", "ok": "#2f9e57"}
+
+
+@dataclass(frozen=True, repr=False)
+class Diagnosis:
+    """What `diagnose` found, gravest first. `trace` is of a call that shows a fault, if any."""
+
+    module: str
+    gpus: tuple[int, ...]
+    simulated: bool
+    findings: list[Finding]
+    trace: Trace | None = field(default=None, compare=False)
+
+    @property
+    def ok(self) -> bool:
+        """Whether there is nothing graver than a note."""
+        return all(found.severity == "note" for found in self.findings)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `dp-lessons diagnose --json` prints."""
+        return {
+            "format": JSON_FORMAT,
+            "module": self.module,
+            "ok": self.ok,
+            "gpus": list(self.gpus),
+            "simulated": self.simulated,
+            "findings": [asdict(found) for found in self.findings],
+        }
+
+    def __repr__(self) -> str:
+        return as_text(self)
+
+    def _repr_html_(self) -> str:
+        return as_html(self)
 
 
 def _groups(diagnosis: Diagnosis) -> list[list[Finding]]:
@@ -32,43 +67,8 @@ def _verdict(diagnosis: Diagnosis) -> str:
     return f"{diagnosis.module} under DataParallel: {tally} (tried on {where})."
 
 
-def _rest(group: list[Finding]) -> str:
-    paths = [f"`{found.path}`" for found in group[MOST_LISTED:]]
-    if len(paths) > 6:
-        paths[5:] = [f"{len(paths) - 5} more"]
-    return f"Likewise {', '.join(paths)}." if paths else ""
-
-
-def group_text(group: list[Finding]) -> str:
-    def wrapped(text: str, first: str = "  ", rest: str = "  ") -> str:
-        return textwrap.fill(
-            text, 96, initial_indent=first, subsequent_indent=rest, break_long_words=False
-        )
-
-    head = group[0]
-    lines = [f"{head.severity.upper()}: {head.title} [{head.kind}]"]
-    for found in group[:MOST_LISTED]:
-        lines.append(wrapped(found.evidence, "  - ", "    "))
-        if found.site:
-            lines.append(f"    {found.site}: {found.code}")
-    lines += [wrapped(_rest(group)), wrapped(f"Fix: {head.fix}"), f"  Lesson: {head.lesson}"]
-    return "\n".join(filter(None, lines))
-
-
 def as_text(diagnosis: Diagnosis) -> str:
     return "\n\n".join([_verdict(diagnosis), *map(group_text, _groups(diagnosis))])
-
-
-def _prose(text: str) -> str:
-    return re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text))
-
-
-def _card(colour: str, body: str) -> str:
-    style = (
-        f"border-left:4px solid {colour};background:{colour}14;"
-        "padding:6px 12px;margin:6px 0;max-width:62em;line-height:1.5"
-    )
-    return f'<div style="{style}">{body}</div>'
 
 
 def _group_html(group: list[Finding]) -> str:
@@ -80,21 +80,22 @@ def _group_html(group: list[Finding]) -> str:
                 f'<br><span style="opacity:.75" title="{escape(str(found.site))}">'
                 f"{escape(found.site.short)}</span> <code>{escape(found.site.code)}</code>"
             )
-        items.append(f"<li>{_prose(found.evidence)}{line}</li>")
-    if rest := _rest(group):
-        items.append(f"<li>{_prose(rest)}</li>")
-    return _card(
+        items.append(f"<li>{prose(found.evidence)}{line}</li>")
+    if rest := unlisted(group):
+        items.append(f"<li>{prose(rest)}</li>")
+    return card(
         _COLOURS[head.severity],
         f"<b>{_SIGNS[head.severity]} {head.severity.capitalize()}: {escape(head.title)}</b>"
         f'<ul style="margin:4px 0">{"".join(items)}</ul>'
-        f"<div><b>Fix.</b> {_prose(head.fix)}</div>"
+        f"<div><b>Fix.</b> {prose(head.fix)}</div>"
         f'<div style="opacity:.75">Lesson {escape(head.lesson)} · {escape(head.kind)}</div>',
+        _CARD,
     )
 
 
 def as_html(diagnosis: Diagnosis) -> str:
     verdict = f"<b>{escape(_verdict(diagnosis))}</b>"
-    top = _card(_COLOURS["ok"], f"✔ {verdict}") if diagnosis.ok else f"<div>{verdict}</div>"
+    top = card(_COLOURS["ok"], f"✔ {verdict}", _CARD) if diagnosis.ok else f"<div>{verdict}</div>"
     cards = "".join(map(_group_html, _groups(diagnosis)))
     # The classes stop MathJax from reading a "$" in the user's code as mathematics.
     return f'<div class="tex2jax_ignore mathjax_ignore">{top}{cards}</div>'

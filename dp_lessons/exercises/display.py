@@ -1,23 +1,21 @@
 """Verdicts, hints and errors as HTML in a notebook, and as text anywhere else."""
 
-import re
 import sys
 from html import escape
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from dp_lessons.exercises.declaration import Declaration
 from dp_lessons.exercises.verdict import Verdict
-
-if TYPE_CHECKING:
-    from dp_lessons.exercises.definition import Exercise
+from dp_lessons.render.html import card, prose
 
 LOOKS = {"passed": ("#2e9e5b", "✔"), "failed": ("#d9730d", "✘"), "not_attempted": ("#888888", "○")}
 _CODE = 'style="white-space:pre-wrap;margin:.3em 0;background:none"'
 
 
-def verdict(exercise: "Exercise", result: Verdict) -> None:
+def verdict(exercise: Declaration, result: Verdict) -> None:
     colour, mark = LOOKS[result.status]
     heading, _, rest = result.message.partition(":")
-    body = f"<b>{mark} {heading}:</b>{_prose(rest)}"
+    body = f"<b>{mark} {heading}:</b>{prose(rest)}"
     text = result.message
     if not result:
         more = "ex.hint() for a hint"
@@ -26,13 +24,13 @@ def verdict(exercise: "Exercise", result: Verdict) -> None:
         text += f"\n{more}"
         body += _folded_hints(exercise.hints)
         if exercise.kind == "code" and result.status == "failed":
-            body += _prose("To see this run, put `ex.picture()` in a new cell.")
+            body += prose("To see this run, put `ex.picture()` in a new cell.")
     # `dp-lessons check` reads the result from here.
     record = {"exercise": exercise.id, "status": result.status, "message": result.message}
     _show(text, _box(colour, body), {"dp_lessons": record})
 
 
-def hints(exercise: "Exercise", count: int) -> None:
+def hints(exercise: Declaration, count: int) -> None:
     lines = [f"{exercise.title}:"] + [
         f"Hint {number} of {len(exercise.hints)}: {hint}"
         for number, hint in enumerate(exercise.hints[:count], 1)
@@ -40,14 +38,14 @@ def hints(exercise: "Exercise", count: int) -> None:
     note("\n".join(lines))
 
 
-def solution(exercise: "Exercise", source: str) -> None:
+def solution(exercise: Declaration, source: str) -> None:
     heading = f"{exercise.title}: the reference answer"
     body = f"<b>{escape(heading)}</b><pre {_CODE}>{escape(source)}</pre>"
     _show(f"{heading}\n\n{source}", _box("#3b7dd8", body))
 
 
 def note(text: str) -> None:
-    _show(text, _box("#3b7dd8", _prose(text)))
+    _show(text, _box("#3b7dd8", prose(text)))
 
 
 def error(text: str) -> None:
@@ -58,18 +56,12 @@ def _folded_hints(remaining: tuple[str, ...], number: int = 1) -> str:
     """Each hint unfolds to offer the next."""
     if not remaining:
         return ""
-    inner = _prose(remaining[0]) + _folded_hints(remaining[1:], number + 1)
+    inner = prose(remaining[0]) + _folded_hints(remaining[1:], number + 1)
     return f'<details><summary style="cursor:pointer">Hint {number}</summary>{inner}</details>'
 
 
-def _prose(text: str) -> str:
-    return re.sub(r"`([^`\n]+)`", r"<code>\1</code>", escape(text))
-
-
 def _box(colour: str, body: str) -> str:
-    # A translucent tint and the page's own text colour suit light and dark themes alike.
-    style = f"border-left:4px solid {colour};background:{colour}18;padding:.5em .8em"
-    return f'<div class="dp-lessons" style="{style};white-space:pre-wrap">{body}</div>'
+    return card(colour, body, "white-space:pre-wrap")
 
 
 def _show(text: str, html: str, metadata: dict[str, Any] | None = None) -> None:

@@ -7,23 +7,24 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from dp_lessons.exercises import errors, texts
+from dp_lessons.exercises import texts, tracebacks
+from dp_lessons.exercises.declaration import Declaration
 from dp_lessons.exercises.predictions import is_blank
 from dp_lessons.exercises.trial import Trial
 from dp_lessons.exercises.verdict import Case, Failure, Verdict
 from dp_lessons.exercises.watching import Intercepted, intercepting
 from dp_lessons.gpus import RankTimeout, using_gpus
-
-if TYPE_CHECKING:
-    from dp_lessons.exercises.definition import Exercise
-    from dp_lessons.tracing import Trace
+from dp_lessons.gpus.patches.replicas import scheduled_replicas
+from dp_lessons.tracing import Trace
 
 # With none of the learner's code on the stack, these mean that our side is broken.
 _OUR_FAULTS = (NameError, ImportError, OSError)
+# On these numbers of GPUs replicas overlap, and on others they run in turn. Races show in either.
+_OVERLAPPING = (2, 3)
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Found:
     trial: Trial
 
 
-def judge(exercise: "Exercise", answer: Any, cases: Sequence[Case]) -> Verdict:
+def judge(exercise: Declaration, answer: Any, cases: Sequence[Case]) -> Verdict:
     """Judge by behaviour. The starter is recognised only to word a failure more kindly."""
     if exercise.kind == "predict" and is_blank(answer):
         return _plain("not_attempted", "Not attempted: replace each ... with your prediction.")
@@ -56,7 +57,7 @@ def judge(exercise: "Exercise", answer: Any, cases: Sequence[Case]) -> Verdict:
     return Verdict("failed", message, feedback, failure.mistake.label if failure.mistake else None)
 
 
-def first_failure(exercise: "Exercise", answer: Any, cases: Sequence[Case]) -> Found | None:
+def first_failure(exercise: Declaration, answer: Any, cases: Sequence[Case]) -> Found | None:
     for case in cases:
         trial = Trial(case)
         if failure := _attempt(exercise, answer, trial):
@@ -64,7 +65,7 @@ def first_failure(exercise: "Exercise", answer: Any, cases: Sequence[Case]) -> F
     return None
 
 
-def last_call(exercise: "Exercise", answer: Any, failed: Trial) -> "Trace | None":
+def last_call(exercise: Declaration, answer: Any, failed: Trial) -> Trace | None:
     """Repeat a failed trial up to its last DataParallel call, and trace that call."""
     try:
         with intercepting(failed.watch.calls):
@@ -74,16 +75,17 @@ def last_call(exercise: "Exercise", answer: Any, failed: Trial) -> "Trace | None
     return None
 
 
-def _attempt(exercise: "Exercise", answer: Any, trial: Trial) -> Failure | None:
+def _attempt(exercise: Declaration, answer: Any, trial: Trial) -> Failure | None:
     if exercise.test is None:
         raise TypeError(f"{exercise.id} is a written answer, which an instructor marks")
-    with using_gpus(trial.gpus), _repeatable(trial.case), trial.watch:
+    schedule = scheduled_replicas(overlap=trial.gpus in _OVERLAPPING)
+    with using_gpus(trial.gpus), schedule, _repeatable(trial.case), trial.watch:
         try:
             exercise.test(answer, trial)
         except Failure as failure:
             return failure
         except (Exception, SystemExit) as error:
-            report = errors.summarise(error)
+            report = tracebacks.summarise(error)
             ours = isinstance(error, _OUR_FAULTS) and not isinstance(error, RankTimeout)
             if ours and not report.lines:
                 raise
@@ -91,7 +93,7 @@ def _attempt(exercise: "Exercise", answer: Any, trial: Trial) -> Failure | None:
     return None
 
 
-def _explain(exercise: "Exercise", report: errors.Report, trial: Trial) -> Failure:
+def _explain(exercise: Declaration, report: tracebacks.Report, trial: Trial) -> Failure:
     known = exercise.errors.items()
     mistake = next((m for pattern, m in known if re.search(pattern, report.cause, re.S)), None)
     problem = f"your answer raised {report.kind}"
@@ -122,7 +124,7 @@ def _repeatable(case: Case) -> Iterator[None]:
             torch.set_num_threads(threads)
 
 
-def _praise(exercise: "Exercise", cases: Sequence[Case]) -> str:
+def _praise(exercise: Declaration, cases: Sequence[Case]) -> str:
     if exercise.kind == "predict":
         return "every prediction is right."
     *some, last = sorted({case.gpus for case in cases})

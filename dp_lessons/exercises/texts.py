@@ -8,13 +8,13 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-_PACKAGE = Path(__file__).parents[1]
+from dp_lessons.layout import PACKAGE
 
 
 def notebook_folder() -> Path:
     """The course's pristine notebooks: inside the package when installed, else in the checkout."""
-    installed = _PACKAGE / "_notebooks"
-    return installed if installed.is_dir() else _PACKAGE.parent / "course" / "notebooks"
+    installed = PACKAGE / "_notebooks"
+    return installed if installed.is_dir() else PACKAGE.parent / "course" / "notebooks"
 
 
 def lesson_stem(exercise_id: str) -> str:
@@ -33,7 +33,7 @@ def starter(exercise_id: str) -> str:
 
 def reference(exercise_id: str) -> str:
     """The section `# %% <id>` of the lesson's module in `fixes`, read and not imported."""
-    path = _PACKAGE / "fixes" / f"{lesson_stem(exercise_id)}.py"
+    path = PACKAGE / "fixes" / f"{lesson_stem(exercise_id)}.py"
     try:
         text = path.read_text(encoding="utf-8")
     except OSError:

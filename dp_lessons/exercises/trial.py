@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from dp_lessons.exercises.verdict import Case, Failure, Mistake
-from dp_lessons.exercises.watching import Run, Watch, tensors_in
+from dp_lessons.exercises.watching import ReplicaForward, Watch
+from dp_lessons.introspect.values import tensors_in
 
 NOT_PARALLEL = Mistake(
     "avoids DataParallel",
@@ -126,7 +127,10 @@ class Trial:
 
     @contextlib.contextmanager
     def parallel(
-        self, counts: Callable[[Run], bool] = lambda run: True, passes: int = 1, rows: int = 2
+        self,
+        counts: Callable[[ReplicaForward], bool] = lambda run: True,
+        passes: int = 1,
+        rows: int = 2,
     ) -> Iterator[None]:
         """Several replicas must do the work of this block, `passes` times over.
 
@@ -154,12 +158,12 @@ class Trial:
             return nn.DataParallel(model.cuda())(*moved)
 
 
-def layers(kind: type[nn.Module]) -> Callable[[Run], bool]:
+def layers(kind: type[nn.Module]) -> Callable[[ReplicaForward], bool]:
     """For `Trial.parallel`: the work is a layer of this kind."""
     return lambda run: isinstance(run.module, kind)
 
 
-def columns(count: int) -> Callable[[Run], bool]:
+def columns(count: int) -> Callable[[ReplicaForward], bool]:
     """For `Trial.parallel`: the work is whatever returns a tensor with this many columns."""
     return lambda run: any(t.shape[-1:] == (count,) for t in tensors_in(run.output))
 

@@ -2,20 +2,20 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-if TYPE_CHECKING:
-    from dp_lessons.tracing import Trace
+from dp_lessons.introspect.values import tensors_in
+from dp_lessons.tracing import Trace, trace
 
 
 @dataclass(frozen=True)
-class Run:
+class ReplicaForward:
     """One finished `forward` of one module in a replica."""
 
     module: nn.Module
@@ -29,7 +29,7 @@ class Watch:
 
     def __init__(self) -> None:
         self.calls = 0
-        self.runs: list[Run] = []
+        self.runs: list[ReplicaForward] = []
         self.gathered: list[Any] = []
 
     def __enter__(self) -> None:
@@ -53,31 +53,21 @@ class Watch:
             # `parallel_apply` sets a thread's current device only if it is told the devices.
             places = (t.get_device() for t in tensors_in([output, args]) if t.is_cuda)
             gpu = next(places, torch.cuda.current_device())
-            self.runs.append(Run(module, gpu, thread, output))
+            self.runs.append(ReplicaForward(module, gpu, thread, output))
         elif isinstance(module, nn.DataParallel):
             self.gathered.append(output)
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return [value] if isinstance(value, Tensor) else []
 
 
 class Intercepted(BaseException):
     """Carries a trace out through the learner's code and the check."""
 
-    def __init__(self, trace: "Trace") -> None:
+    def __init__(self, trace: Trace) -> None:
         self.trace = trace
 
 
 @contextlib.contextmanager
 def intercepting(number: int) -> Iterator[None]:
     """Trace the `number`th DataParallel call made inside, whoever makes it, and stop there."""
-    from dp_lessons.tracing import trace
-
     seen = 0
 
     def before(module: nn.Module, args: Any) -> None:

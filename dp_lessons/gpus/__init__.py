@@ -6,9 +6,9 @@ docs/simulator.md says what is simulated and how the modules of this package fit
 from dp_lessons.gpus.errors import NotSimulatedError, UnsupportedTorchError
 
 try:
-    from dp_lessons.gpus.launcher import RankError, RankTimeout, launch
+    from dp_lessons.gpus.ranks.launcher import RankError, RankTimeout, launch
+    from dp_lessons.gpus.selection import is_simulated, simulated_gpus, use_gpus, using_gpus
     from dp_lessons.gpus.selftest import self_test
-    from dp_lessons.gpus.session import is_simulated, simulated_gpus, use_gpus, using_gpus
 except (ImportError, AttributeError) as _error:  # these modules name torch's private parts
     if "torch" not in str(_error):
         raise

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 
-PACKAGE = os.path.dirname(__file__) + os.sep
+from dp_lessons.layout import SIMULATOR_FOLDER
 
 
 class NotSimulatedError(NotImplementedError):
@@ -48,7 +48,7 @@ def hide_own_frames(error: BaseException) -> None:
         return
     entry = error.__traceback__
     while entry is not None and (
-        entry.tb_frame.f_code.co_filename.startswith(PACKAGE)
+        entry.tb_frame.f_code.co_filename.startswith(SIMULATOR_FOLDER)
         or entry.tb_frame.f_code.co_name == "redispatch_function"
     ):
         entry = entry.tb_next

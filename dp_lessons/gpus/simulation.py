@@ -1,15 +1,18 @@
 """Starting and ending a simulated machine."""
 
 import threading
+from collections.abc import Callable
+from typing import Any
 
-from dp_lessons.gpus import (
-    autograd,
+from dp_lessons.gpus.machine import Machine, machines, thread
+from dp_lessons.gpus.ops import autograd, hooks
+from dp_lessons.gpus.patcher import Patches
+from dp_lessons.gpus.patches import (
     comm,
     compilers,
     cuda_api,
-    distributed,
     grouping,
-    hooks,
+    nccl,
     refusals,
     shortcuts,
     storage,
@@ -17,10 +20,8 @@ from dp_lessons.gpus import (
     threads,
     warning_sites,
 )
-from dp_lessons.gpus.patches import Patches
-from dp_lessons.gpus.state import Machine, machines, thread
 
-_PARTS = (
+_PARTS: tuple[Any, ...] = (
     cuda_api,
     refusals,
     streams,
@@ -30,11 +31,8 @@ _PARTS = (
     autograd,
     hooks,
     grouping,
-    compilers,
-    distributed,
-    threads,
-    warning_sites,
 )
+_PARTS += (compilers, nccl, threads, warning_sites)
 _patches = Patches()
 _lock = threading.RLock()
 
@@ -42,8 +40,9 @@ _lock = threading.RLock()
 class Simulation:
     """One machine, entered by one thread. `stop` undoes however much of `start` was done."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, *installers: Callable[[Patches], None]) -> None:
         self.machine = Machine(count)
+        self._installers = [*(part.install for part in _PARTS), *installers]
         self._outer = thread.device, thread.streams
         self._holder: int | None = None  # the thread that this keeps in the simulation
 
@@ -51,8 +50,8 @@ class Simulation:
         with _lock:
             machines.insert(0 if outermost else len(machines), self.machine)
             if not _patches:
-                for part in _PARTS:
-                    part.install(_patches)
+                for install in self._installers:
+                    install(_patches)
             self._holder, thread.holds = threading.get_ident(), thread.holds + 1
             threads.set_mode(True)
             if machines[-1] is self.machine:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch._C import DisableTorchFunction, _DisableTorchDispatch, _functorch
 
-from dp_lessons.gpus.state import CPU
+from dp_lessons.gpus.machine import CPU
 
 TAG = "_simulated_gpu"
 MIXED = -2

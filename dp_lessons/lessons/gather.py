@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from dp_lessons.exercises import Exercise, Lesson, Mistake, Question, predictions, raises
 from dp_lessons.exercises.trial import NOT_PARALLEL, Trial, layers
-from dp_lessons.exercises.watching import tensors_in
+from dp_lessons.introspect.values import tensors_in
 
 
 class Returns(nn.Module):

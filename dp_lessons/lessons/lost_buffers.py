@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from dp_lessons.exercises import Exercise, Lesson, Mistake, Question, predictions
 from dp_lessons.exercises.trial import Trial, is_close
-from dp_lessons.exercises.watching import tensors_in
+from dp_lessons.introspect.values import tensors_in
 
 
 class ForumRenorm(nn.Module):

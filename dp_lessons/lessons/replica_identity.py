@@ -1,8 +1,6 @@
 """Lesson 07: only what is reached through `self` at call time belongs to the replica."""
 
 import copy
-import itertools
-import threading
 from functools import partial
 from typing import Any
 
@@ -29,29 +27,13 @@ class Routes(nn.Module):
 
 
 class Stages(nn.Module):
-    """Under DataParallel the last replica finishes first, so that a race is lost every time."""
-
     def __init__(self, width: int) -> None:
         super().__init__()
         self.trunk = nn.Sequential(nn.Linear(width, 5), nn.Tanh())
         self.head = nn.Linear(5, 2)
-        self.caller = threading.get_ident()
-        self.finished: dict[int, threading.Event] = {}
-        self.waits_for: dict[int, int] = {}
-
-    def stagger(self, gpus: list[int]) -> None:
-        self.finished = {gpu: threading.Event() for gpu in gpus}
-        self.waits_for = dict(itertools.pairwise(gpus))
 
     def forward(self, x: Tensor) -> Tensor:
-        gpu = x.get_device()
-        if gpu in self.waits_for and self.caller != threading.get_ident():
-            self.finished[self.waits_for[gpu]].wait(timeout=2)
-        try:
-            return self.head(self.trunk(x))
-        finally:
-            if gpu in self.finished:
-                self.finished[gpu].set()
+        return self.head(self.trunk(x))
 
 
 ORIGINAL = Mistake(
@@ -120,7 +102,6 @@ def _test_hooks(features_of: Any, t: Trial) -> None:
         x = t.batch(rows, t.width)
         t.now(x=x, device_ids=ids)
         expected = twin.get_submodule(name)(x)
-        model.stagger(ids[: len(x.chunk(t.gpus))])
         layer = model.get_submodule(name)
         with t.parallel(layers(Stages)):
             features = features_of(wrapped, layer, x.cuda())

@@ -53,7 +53,8 @@ FAST_ERRORS = {
     ),
     "same device": Mistake(
         "fast weights stay on GPU 0",
-        "Plain attributes are shared, not replicated. What does `replicate` copy, with gradients?",
+        "Plain attributes, and a model that forward closes over, are shared and not replicated. "
+        "What does `replicate` copy, with gradients?",
     ),
 }
 

@@ -75,7 +75,9 @@ def test_a_hidden_failure_keeps_its_inputs_out_of_the_feedback(ex):
     verdict = hidden.judge(ex.id, fits_visible)
     assert verdict.status == "failed"
     assert "(7, 5)" in verdict.message
-    assert not any(character.isdigit() for character in verdict.feedback)
+    told, *lines = verdict.feedback.splitlines()
+    assert not any(character.isdigit() for character in told)
+    assert [line.partition(": ")[2] in ex.reference() for line in lines] == [True]
 
 
 def test_a_check_ignores_and_restores_the_notebooks_settings(ex):

@@ -10,7 +10,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from dp_lessons.gpus import RankError, RankTimeout, is_simulated, launch, launcher, simulated_gpus
+from dp_lessons.gpus import RankError, RankTimeout, is_simulated, launch, simulated_gpus
+from dp_lessons.gpus.ranks import launcher
 
 
 def rank():

@@ -9,7 +9,7 @@ from autograder.intake.cells import code_cells
 from autograder.intake.notebook import read_notebook
 from autograder.marking.readings import readings
 from autograder.sandbox.jobs import CellResult, Limits
-from dp_lessons.workspace.rehearsal import rehearse
+from dp_lessons.workspace.saved_notebook import run_saved
 from tests.grading import edited_cells, saved_files
 from tests.grading.handins import (
     FILE,
@@ -65,10 +65,10 @@ def test_the_learners_own_check_agrees(tmp_path):
     book.before(SECOND, "%%writefile mine.py\nx = 1", "import mine\n!ls\n%time y = mine.x")
     book.after(SECOND, f"ex = dp_lessons.exercise({FIRST.id!r})\nex.check(None)", wanted="check")
     book.cells[:] = [cell for cell in book.cells if cell not in book.of_role("demo")]
-    results = rehearse(write(tmp_path, {FILE: book}) / FILE).results
+    results = run_saved(write(tmp_path, {FILE: book}) / FILE).results
     found = {item.id: status for item, (status, _) in results.items()}
     assert (found[FIRST.id], found[SECOND.id]) == ("passed", "failed")
-    assert Limits().seconds == inspect.signature(rehearse).parameters["timeout"].default
+    assert Limits().seconds == inspect.signature(run_saved).parameters["timeout"].default
 
 
 def test_demonstrations_run_only_when_a_mark_may_depend_on_them():

@@ -1,0 +1,1 @@
+"""Comparing a module under DataParallel with itself on one device."""

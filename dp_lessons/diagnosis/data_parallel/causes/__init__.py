@@ -1,0 +1,1 @@
+"""From what the experiments show to findings."""

@@ -1,0 +1,96 @@
+"""Explain an exception that no repair got past."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from torch.nn.utils.rnn import PackedSequence
+
+from dp_lessons.diagnosis.data_parallel.causes.arguments import parts_of, suspects, was_split
+from dp_lessons.diagnosis.data_parallel.causes.outputs import symptom
+from dp_lessons.diagnosis.data_parallel.experiments.runs import ParallelRun, Subject
+from dp_lessons.diagnosis.data_parallel.experiments.series import Experiments
+from dp_lessons.diagnosis.findings import Finding, finding
+from dp_lessons.diagnosis.phrases import shown
+from dp_lessons.introspect.places import Place, links
+from dp_lessons.introspect.source_lines import Site, error_site
+
+
+def explain(experiments: Experiments, run: ParallelRun) -> Iterator[Finding]:
+    subject, call = experiments.subject, run.call
+    effect = symptom(experiments.reference(run.repairer.repairs), run)
+    if not call.errors:
+        yield _outside_forward(subject, run, effect)
+        return
+    index, error = min(call.errors.items())
+    site = error_site(error)
+    if type(experiments.on_shard(run, index).error) is not type(error):
+        yield _replica_only(run, error, effect, site)
+        return
+    effect += " One device does the same when it is given that shard."
+    if wrongly_cut := suspects(subject):
+        for path in wrongly_cut:
+            yield finding("split-argument", path, f"{was_split(subject, path, run)} {effect}", site)
+    elif holder := _holder_of_batch_size(run, subject.batch, site):
+        cause = f"`{holder.path}` ({shown(holder.value)}) fits the whole batch of {subject.batch}."
+        yield finding("shard-dependent", holder.path, f"{cause} {effect}", site)
+    elif run.rows[index] == 1:
+        layer = next(reversed(run.probes[index].normalised), "")
+        yield finding("shard-too-small", layer, f"Shard {index} has one row. {effect}", site)
+    else:
+        cause = f"Shard {index} has {run.rows[index]} of the batch's {subject.batch} rows."
+        yield finding("shard-dependent", "", f"{cause} {effect}", site)
+
+
+def _outside_forward(subject: Subject, run: ParallelRun, effect: str) -> Finding:
+    """Scatter and gather build a new container from the items of each one that they open."""
+    if run.call.stage == "scatter":
+        for path, value in parts_of(subject).items():
+            if isinstance(value, PackedSequence):
+                cause = f"`{path}` is packed, so its rows are not samples. Pack it inside forward."
+                return finding("unsplit-argument", path, f"{cause} {effect}")
+            if isinstance(value, dict | list | tuple) and not _can_be_rebuilt(value):
+                cause = f"Scatter cannot build a new {type(value).__name__} for `{path}`."
+                return finding("unsplit-argument", path, f"{cause} {effect}")
+    if run.call.stage == "gather":
+        return finding("ungatherable-output", "output", effect)
+    return finding("unexplained", "", effect, error_site(run.error) if run.error else None)
+
+
+def _can_be_rebuilt(container: Any) -> bool:
+    if hasattr(container, "_fields"):
+        return True
+    try:
+        type(container)(container.items() if isinstance(container, dict) else container)
+    except Exception:
+        return False
+    return True
+
+
+def _replica_only(run: ParallelRun, error: Exception, effect: str, site: Site | None) -> Finding:
+    """An error that the original does not raise for the same shard."""
+    view = re.search(r"of (Broadcast|Scatter)\w* is a view", str(error))
+    if view is None:
+        ways = [link.attribute for link in links(run.call.before.places)]
+        written = [path for path, change in run.changes.items() if not change.in_place]
+        if ways and written:
+            cause = f"`{ways[0].path}` wrote `{written[0]}` on the original, not on the replica."
+            return finding("bound-to-original", ways[0].path, f"{cause} {effect}", site)
+        return finding("unexplained", "", effect, site)
+    if view[1] == "Scatter":
+        path, what = "", "an argument"
+    else:
+        weights = (p for p in run.call.before.places if p.kind == "parameter")
+        path, what = next((p.path for p in weights if p.path in run.call.writes), ""), "a weight"
+    cause = f"forward changes {f'`{path}`' if path else what} in place."
+    return finding("changed-in-place", path, f"{cause} {effect}", site)
+
+
+def _holder_of_batch_size(run: ParallelRun, batch: int | None, site: Site | None) -> Place | None:
+    """An attribute, named on the failing line, that is the batch size or is sized by it."""
+    for place in run.call.before.places:
+        value, name = place.value, place.path.rpartition(".")[2]
+        sizes = [value] if type(value) is int else list(getattr(value, "shape", ()))
+        if site and name and batch in sizes and re.search(rf"\.{re.escape(name)}\b", site.code):
+            return place
+    return None

@@ -1,0 +1,1 @@
+"""Running the module under chosen conditions."""

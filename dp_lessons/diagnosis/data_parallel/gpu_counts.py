@@ -1,0 +1,103 @@
+"""Examine one call on several numbers of GPUs, and keep each finding once."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from dp_lessons.diagnosis.data_parallel.causes.outputs import linked_outputs
+from dp_lessons.diagnosis.data_parallel.causes.placement import placement_findings
+from dp_lessons.diagnosis.data_parallel.causes.replication import batch_statistics
+from dp_lessons.diagnosis.data_parallel.experiments.repairs import Repairs, chunk_sizes
+from dp_lessons.diagnosis.data_parallel.experiments.runs import Subject
+from dp_lessons.diagnosis.data_parallel.experiments.series import Experiments
+from dp_lessons.diagnosis.data_parallel.investigation import Investigation
+from dp_lessons.diagnosis.findings import Finding, finding
+from dp_lessons.diagnosis.phrases import quote
+from dp_lessons.introspect.places import walk
+from dp_lessons.introspect.source_lines import definition, error_site
+
+# What a batch that is too short for the GPUs does to a module that is otherwise sound.
+_OF_SHORT_BATCHES = ("short-batch", "shard-too-small", "shard-dependent")
+_WITHOUT_A_LINE = ("unused-parameter", "batch-statistics", "module-not-on-first-device")
+
+
+class GpuCounts:
+    """`asked` are the counts that the user chose; the others are tried as a precaution."""
+
+    def __init__(self, subject: Subject, counts: tuple[int, ...], asked: tuple[int, ...]) -> None:
+        self.subject, self._counts, self._asked = subject, counts, asked
+        self.tried: list[int] = []
+        self.faulty_on: int | None = None  # the first number of GPUs that showed a fault
+        self._experiments = Experiments(subject)
+        self._found: dict[object, Finding] = {}
+
+    def findings(self) -> list[Finding]:
+        try:
+            for found in self._on_one_device():
+                self._keep(found)
+            if not self._experiments.reference(Repairs()).error:
+                self._on_several()
+        except Exception as error:  # what was found so far still holds, and the rest is not "ok"
+            evidence = f"The diagnosis could not be finished: {quote(error)}."
+            self._keep(finding("unexplained", "", evidence, error_site(error)))
+        return list(self._found.values())
+
+    @property
+    def _has_faults(self) -> bool:
+        return any(found.severity != "note" for found in self._found.values())
+
+    def _keep(self, found: Finding) -> None:
+        forward = definition(self.subject.module.forward)
+        if forward and not found.site and found.kind not in _WITHOUT_A_LINE:
+            found = replace(found, file=forward.file, line=forward.line, code=forward.code)
+        key = found.kind, found.path or found.site
+        known = self._found.get(key)
+        if known is None or (known.severity == "note" and found.severity != "note"):
+            self._found[key] = found
+
+    def _on_several(self) -> None:
+        repairs, settled = Repairs(), True
+        for gpus in self._counts:
+            is_extra = bool(self.tried) and gpus not in self._asked
+            if is_extra and not settled:
+                continue  # the same fault would only show itself in other ways
+            sizes = chunk_sizes(self.subject.batch or 0, gpus)
+            is_short = is_extra and (len(sizes) < gpus or min(sizes) < 2)
+            investigation = Investigation(self._experiments, gpus, repairs, thorough=not self.tried)
+            self.tried.append(gpus)
+            for found in investigation.findings():
+                is_mild = is_short and found.kind in _OF_SHORT_BATCHES
+                self._keep(replace(found, severity="note") if is_mild else found)
+            repairs = replace(investigation.repairs, watch_weights=False)
+            if self._has_faults:
+                settled = not investigation.run.distance
+                self.faulty_on = self.faulty_on or gpus
+            del investigation  # its replicas, before the next ones are made
+
+    def _on_one_device(self) -> Iterator[Finding]:
+        """What can be said before DataParallel has run."""
+        reference = self._experiments.reference(Repairs())
+        misplaced = list(placement_findings(self.subject.module, reference))
+        yield from misplaced
+        if error := reference.error or (None if misplaced else reference.backward_error):
+            step = "forward" if reference.error else "backward"
+            evidence = f"On one GPU, without DataParallel, {step} raises {quote(error)}."
+            yield finding("fails-on-one-device", "", evidence, error_site(error))
+        if normalised := reference.probes[0].normalised:
+            yield batch_statistics(list(normalised), next(iter(normalised.values())))
+        yield from linked_outputs(reference)
+        if self.subject.users_wrapper and self.subject.wrapper.device_ids:
+            yield from self._not_on_first_device()
+
+    def _not_on_first_device(self) -> Iterator[Finding]:
+        home = torch.device("cuda", self.subject.wrapper.device_ids[0])
+        for place in walk(self.subject.module):
+            is_member = place.registered and isinstance(place.value, torch.Tensor)
+            if is_member and place.value.device != home:
+                evidence = (
+                    f"`{place.path}` is on {place.value.device}, but `device_ids[0]` is {home}, "
+                    "so the wrapper raises RuntimeError when it is called."
+                )
+                yield finding("module-not-on-first-device", place.path, evidence)
+                return

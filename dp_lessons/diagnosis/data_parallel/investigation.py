@@ -1,0 +1,215 @@
+"""The order of the experiments for one number of GPUs, and the conclusions drawn from them."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from dp_lessons.diagnosis.compare import gradient_gaps
+from dp_lessons.diagnosis.data_parallel.causes import (
+    arguments,
+    crashes,
+    mismatches,
+    outputs,
+    races,
+    replication,
+)
+from dp_lessons.diagnosis.data_parallel.causes.placement import placement_findings
+from dp_lessons.diagnosis.data_parallel.causes.state import StateComparison
+from dp_lessons.diagnosis.data_parallel.experiments.divergence import Divergence
+from dp_lessons.diagnosis.data_parallel.experiments.repairs import Repairs
+from dp_lessons.diagnosis.data_parallel.experiments.runs import ParallelRun, Run
+from dp_lessons.diagnosis.data_parallel.experiments.series import Experiments
+from dp_lessons.diagnosis.findings import Finding
+from dp_lessons.introspect.places import layers
+from dp_lessons.introspect.source_lines import error_site
+
+
+class Investigation:
+    """Repairs the run on `gpus` devices until it matches one device, or nothing more helps.
+
+    State, gradients and races are looked into only if `thorough`.
+    """
+
+    def __init__(
+        self, experiments: Experiments, gpus: int, repairs: Repairs, thorough: bool
+    ) -> None:
+        self.experiments, self.gpus, self.repairs, self.thorough = (
+            experiments,
+            gpus,
+            repairs,
+            thorough,
+        )
+        self.subject = experiments.subject
+        self.run = self._try(repairs, backward=thorough)
+        self._found: list[Finding] = []
+
+    @property
+    def reference(self) -> Run:
+        return self.experiments.reference(self.repairs)
+
+    def findings(self) -> Iterator[Finding]:
+        # Before any repair of the arguments, which would hide that they stay on one device.
+        yield from placement_findings(self.subject.module, self.run)
+        while any(self.run.misfit) and (
+            self._widen() or self._evaluate_normalisers() or self._hand_out_differently()
+        ):
+            pass
+        run, reference = self.run, self.reference
+        yield from self._found
+        yield from placement_findings(self.subject.module, run)
+        yield from replication.confirmed(self.experiments, run)
+        yield from outputs.gather_findings(reference, run)
+        if run.error:
+            yield from crashes.explain(self.experiments, run)
+            return
+        if run.distance:
+            yield from mismatches.explain(self.experiments, run)
+        if self.thorough:
+            yield from self._compare_state()
+            yield from self._compare_gradients()
+            yield from races.race_findings(self.experiments, run)
+
+    def _try(self, repairs: Repairs, **options: bool) -> ParallelRun:
+        return self.experiments.parallel(self.gpus, repairs, **options)
+
+    def _adopt(self, run: ParallelRun) -> bool:
+        self.run, self.repairs = run, run.repairer.repairs
+        return True
+
+    def _widen(self) -> bool:
+        """Switch to float64 if that shows a slight difference to be rounding."""
+        wide = replace(self.repairs, double=True)
+        if self.repairs.double or not self.run.distance:
+            return False
+        if not outputs.is_slight(self.reference, self.run):
+            return False
+        if self.experiments.reference(wide).error:
+            return False
+        run = self._try(wide)
+        return run.distance < self.run.distance and self._adopt(run)
+
+    def _divergences(self, repairs: Repairs) -> list[Divergence]:
+        return mismatches.locate(self.experiments, self.gpus, repairs)
+
+    def _evaluate_normalisers(self) -> bool:
+        """Put hand-written batch normalisation in eval mode, to see what lies behind it.
+
+        That is any layer that takes statistics of the batch, keeps some, and stops in eval mode.
+        """
+        if self.run.error or not self.run.distance:
+            return False
+        parts, keepers = layers(self.subject.module), self._keepers_of_statistics()
+        repairs, notes = self.repairs, []
+        # TorchScript shows no operations, so there the test is only whether eval mode helps.
+        scripted = [path for path in keepers if isinstance(parts[path], torch.jit.ScriptModule)]
+        if scripted and repairs.evaluating.isdisjoint(scripted):
+            run = self._try(replace(repairs, evaluating=repairs.evaluating.union(scripted)))
+            if not run.distance:
+                self._found.append(replication.batch_statistics(scripted, None))
+                return self._adopt(run)
+        while keepers and (
+            steps := [
+                found.step
+                for found in self._divergences(repairs)
+                if found.why == "mixes" and found.is_statistic and found.step.layer in keepers
+            ]
+        ):
+            if steps[0].layer in repairs.evaluating:
+                return False
+            # One such layer hides the next, so take all of its class at once.
+            alike = [path for path in keepers if type(parts[path]) is type(parts[steps[0].layer])]
+            repairs = replace(repairs, evaluating=repairs.evaluating.union(alike))
+            notes.append(replication.batch_statistics(alike, steps[0].site))
+        evaluated = self.experiments.reference(repairs)
+        if not notes or evaluated.error or _shapes(evaluated) != _shapes(self.reference):
+            return False
+        self._found += notes
+        return self._adopt(self._try(repairs))
+
+    def _keepers_of_statistics(self) -> list[str]:
+        paths = [
+            place.path.rpartition(".")[0]
+            for place in self.run.call.before.places
+            if isinstance(place.value, torch.Tensor) and place.value.is_floating_point()
+            if place.kind == "buffer" or place.path in self.reference.changes
+        ]
+        parts, built_in = layers(self.subject.module), self.reference.probes[0].normalised
+        return [path for path in dict.fromkeys(paths) if path in parts and path not in built_in]
+
+    def _hand_out_differently(self) -> bool:
+        """Look for a way to hand out the arguments that gives the single-device result."""
+        stock = best = self.run
+        if stock.call.stage == "replicate":
+            return False
+        for number, plan in enumerate(arguments.plans(self.subject)):
+            run = self._try(replace(self.repairs, plan=plan))
+            is_first = number == 0 and not self.repairs.plan.shares
+            cures = run.misfit < best.misfit and not run.distance
+            if cures or (is_first and self._is_progress(run)):
+                best = run
+            if not any(best.misfit):
+                break
+        if best is stock:
+            return False
+        best = self._without_needless_shares(best)
+        plan = best.repairer.repairs.plan
+        symptom = outputs.symptom(self.reference, stock)
+        site = error_site(min(stock.call.errors.items())[1]) if stock.call.errors else None
+        if not stock.error:
+            for divergence in self._divergences(self.repairs)[:1]:
+                site = divergence.step.site
+                if divergence.why == "mixes" and plan.axis != stock.call.dim:
+                    symptom += (
+                        f" `{divergence.step.name}` combines rows along dim {stock.call.dim}."
+                    )
+        self._found += arguments.plan_findings(self.subject, best, stock, symptom, site)
+        return self._adopt(best)
+
+    def _is_progress(self, run: ParallelRun) -> bool:
+        """Whether to believe the obvious plan although another fault keeps the result wrong."""
+        plan = run.repairer.repairs.plan
+        if run.error or (plan.batch, plan.axis) != (self.subject.batch, self.subject.dim):
+            return False
+        if run.misfit == self.run.misfit:
+            is_suspect = set(plan.shares) <= set(arguments.suspects(self.subject))
+            return is_suspect and not self.reference.random and not run.behaves_like(self.run)
+        return run.misfit < self.run.misfit
+
+    def _without_needless_shares(self, run: ParallelRun) -> ParallelRun:
+        for path in list(run.repairer.repairs.plan.shares):
+            plan = run.repairer.repairs.plan
+            if rest := {other: share for other, share in plan.shares.items() if other != path}:
+                simpler = self._try(replace(self.repairs, plan=replace(plan, shares=rest)))
+                run = simpler if simpler.behaves_like(run) else run
+        return run
+
+    def _compare_state(self) -> Iterator[Finding]:
+        training = replace(self.repairs, evaluating=frozenset())
+        run = self._try(training) if self.repairs.evaluating else self.run
+        if not run.error:
+            reference = self.experiments.reference(training)
+            agree = not self.run.distance and not reference.random
+            for found in StateComparison(self.experiments, reference, run, agree).findings():
+                is_normaliser = found.path.rpartition(".")[0] in self.repairs.evaluating
+                if not (is_normaliser and found.kind == "first-shard-state"):  # noted already
+                    yield found
+
+    def _compare_gradients(self) -> Iterator[Finding]:
+        run, reference = self.run, self.reference
+        if run.gradients is None and run.backward_error is None:
+            run = self._try(self.repairs, backward=True)
+        rebuilt = {path for path, found in run.matches.items() if found.rebuilt is not None}
+        tracked = (
+            p for p, value in reference.outputs.items() if getattr(value, "requires_grad", 0)
+        )
+        compare = rebuilt.issuperset(tracked)
+        differ = compare and gradient_gaps(run.gradients or {}, reference.gradients or {})
+        wide = replace(self.repairs, double=True)
+        if differ and run.gradients and not self.experiments.reference(wide).error:
+            run, reference = self._try(wide, backward=True), self.experiments.reference(wide)
+        yield from outputs.gradient_findings(reference, run, compare and not reference.random)
+
+
+def _shapes(run: Run) -> dict[str, object]:
+    return {path: getattr(value, "shape", None) for path, value in run.outputs.items()}

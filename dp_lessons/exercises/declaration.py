@@ -1,0 +1,54 @@
+"""What an author declares about an exercise."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from dp_lessons.exercises import texts
+from dp_lessons.exercises.trial import Trial
+from dp_lessons.exercises.verdict import Case, Mistake
+
+ExerciseKind = Literal["predict", "code", "ddp", "written"]
+
+# Two even shards come first, since that is where most people meet a failure.
+VISIBLE_CASES: dict[ExerciseKind, tuple[Case, ...]] = {
+    "predict": (Case(2, 8, 3, 0),),
+    "code": (Case(2, 8, 3, 0), Case(1, 6, 3, 1), Case(3, 8, 4, 2), Case(4, 11, 4, 3)),
+    "ddp": (Case(2, 8, 3, 0),),
+    "written": (),
+}
+
+
+@dataclass(eq=False)
+class Declaration:
+    """One graded exercise. `answer` names the variable that its answer cell defines.
+
+    `test(answer, trial)` runs once for each case. `errors` maps a regular expression, searched
+    in "Type: message" of what the answer raised, to the mistake behind it.
+    """
+
+    id: str
+    title: str
+    answer: str
+    points: int
+    minutes: int
+    hints: tuple[str, ...] = field(repr=False)
+    test: Callable[[Any, Trial], None] | None = field(default=None, repr=False)
+    kind: ExerciseKind = "code"
+    errors: Mapping[str, Mistake] = field(default_factory=dict, repr=False)
+
+    @property
+    def cases(self) -> tuple[Case, ...]:
+        return VISIBLE_CASES[self.kind]
+
+    @property
+    def starter(self) -> str:
+        """The text that the answer cell holds at first."""
+        return texts.starter(self.id)
+
+    def reference(self) -> str:
+        """The text of the reference answer. Raises LookupError in a student edition."""
+        text = texts.reference(self.id)
+        if self.kind == "written":  # kept there as a comment
+            return "\n".join(line.removeprefix("# ") for line in text.splitlines())
+        return text

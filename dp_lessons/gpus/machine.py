@@ -1,0 +1,82 @@
+"""The simulated machine, each thread's view of it, and how a device argument is read."""
+
+import os
+import threading
+from typing import Any
+
+import torch
+
+MAX_GPUS = 8
+CPU = -1
+DEVICES = tuple(torch.device("cuda", index) for index in range(MAX_GPUS))
+
+
+class Machine:
+    """A number of GPUs, with what belongs to them rather than to a thread."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.generators: tuple[torch.Generator, ...] = ()
+        self.used_by: int | None = None  # the first process to put something on a GPU
+
+
+class _ThreadState(threading.local):
+    device = 0  # torch.cuda.current_device()
+    holds = 0  # how many open contexts keep this thread in the simulation
+    mode: Any = None  # the function mode, while this thread has it
+    sharing = False  # storages are being handed to another process as what they are
+    overlap = False  # whether the replicas that it starts overlap
+    replicas: Any = None  # the schedule of those that it is starting
+    working_on = CPU  # the device of the operator that is running
+
+    def __init__(self) -> None:
+        self.streams: dict[int, Any] = {}
+
+
+machines: list[Machine] = []  # innermost last; empty when nothing is simulated
+thread = _ThreadState()
+
+
+def mode_is_on() -> bool:
+    """False inside an operator, where Python code sees every tensor on the CPU."""
+    depths = range(torch._C._len_torch_function_stack())
+    return thread.mode in map(torch._C._get_function_stack_at, depths)
+
+
+def device_name(index: int) -> str:
+    return "cpu" if index < 0 else f"cuda:{index}"
+
+
+def checked(index: int) -> int:
+    """Return the index if the machine has such a GPU, and raise as CUDA does if not."""
+    if not 0 <= index < machines[-1].count:
+        raise torch.AcceleratorError(
+            "CUDA error: invalid device ordinal\n"
+            "GPU device may be out of range, do you have enough GPUs?"
+        )
+    return index
+
+
+def _refuse_forked_worker(machine: Machine) -> None:
+    if machine.used_by is None:
+        machine.used_by = os.getpid()
+    elif torch.utils.data.get_worker_info() and machine.used_by != os.getpid():
+        raise RuntimeError(
+            "Cannot re-initialize CUDA in forked subprocess. To use CUDA with multiprocessing, "
+            "you must use the 'spawn' start method"
+        )
+
+
+def gpu_named(device: Any) -> int:
+    """The GPU that a `device` argument means, or CPU if it means anything else."""
+    if not isinstance(device, torch.device):
+        if not isinstance(device, str) and hasattr(device, "__index__"):
+            if device < 0:
+                raise RuntimeError("Device index must not be negative")
+            device = DEVICES[checked(int(device))]
+        else:
+            device = torch.device(device)
+    if device.type != "cuda":
+        return CPU
+    _refuse_forked_worker(machines[-1])
+    return checked(thread.device if device.index is None else device.index)

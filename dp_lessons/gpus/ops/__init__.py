@@ -1,0 +1,1 @@
+"""What each call to torch does on simulated devices."""

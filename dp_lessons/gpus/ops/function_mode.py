@@ -1,0 +1,78 @@
+"""Above autograd: sees each call that Python code makes to torch, and picks its handler."""
+
+import functools
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _pop_torch_function_stack, _push_on_torch_function_stack
+from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.utils._device import _device_constructors
+
+from dp_lessons.gpus.errors import hide_own_frames
+from dp_lessons.gpus.machine import machines
+from dp_lessons.gpus.ops import metadata, moves, operators, sync_batch_norm, tensor_methods
+
+Handler = Callable[[Any, Any, dict[str, Any]], Any]
+
+# Calls that do not depend on the device. Most are listed only to save time.
+_DEVICE_BLIND = {"__get__", "__set__", "__delete__", "_set_grad_enabled", "requires_grad_"}
+_DEVICE_BLIND |= {"dim", "size", "stride", "numel", "storage_offset", "data_ptr"}
+_DEVICE_BLIND |= {"is_floating_point", "is_contiguous", "untyped_storage"}
+_DEVICE_BLIND |= {"_has_compatible_shallow_copy_type"}
+_FROM_DATA = ("tensor", "as_tensor", "asarray")
+
+
+# In place of a handler: the function's body makes more calls to torch, which the mode must see too.
+_WRITTEN_IN_PYTHON: Any = object()
+
+
+def _handler_for(func: Any) -> Handler | None:
+    name = getattr(func, "__name__", "").partition(".")[0]  # torch.ops names end in an overload
+    if name in _DEVICE_BLIND:
+        return None
+    # A Python method that shadows a C++ one would be handed back to us by its own super() call.
+    shadows = getattr(Tensor, name, None) is func and name in vars(torch._C.TensorBase)
+    if isinstance(func, FunctionType) and not shadows:
+        return _WRITTEN_IN_PYTHON
+    if func in _device_constructors():
+        if name in _FROM_DATA or name.startswith("sparse_"):
+            return moves.from_data
+        return functools.partial(moves.construct, draws=metadata.is_random(name))
+    return operators.operator_named(name).handle
+
+
+class _Handlers(dict[Any, Handler | None]):
+    def __missing__(self, func: Any) -> Handler | None:
+        self[func] = _handler_for(func)
+        return self[func]
+
+
+_handlers = _Handlers({**tensor_methods.HANDLERS, **sync_batch_norm.HANDLERS})
+
+
+class FunctionMode(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        try:
+            handler = _handlers[func]
+            if handler is None or not machines:
+                return func(*args, **kwargs) if kwargs else func(*args)
+            if handler is not _WRITTEN_IN_PYTHON:
+                return handler(func, args, kwargs or {})
+            _push_on_torch_function_stack(self)  # a mode is off inside the call that it handles
+            try:
+                for kind in types:
+                    if kind is not Tensor:
+                        result = kind.__torch_function__(func, types, args, kwargs or {})
+                        if result is not NotImplemented:
+                            return result
+                return redispatch_function(func, types, args, kwargs)
+            finally:
+                _pop_torch_function_stack()
+        except BaseException as error:
+            hide_own_frames(error)
+            raise

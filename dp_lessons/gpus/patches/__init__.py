@@ -1,0 +1,1 @@
+"""Replacements for the parts of torch that need CUDA. Each module has an `install`."""

@@ -1,0 +1,1 @@
+"""Running a function in one process for each GPU."""

@@ -1,0 +1,168 @@
+"""`launch`: run a function in several processes, as torchrun runs a script."""
+
+import contextlib
+import importlib
+import os
+import random
+import re
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dp_lessons.gpus.errors import hide_own_frames
+from dp_lessons.gpus.ranks.processes import RankProcess, can_fork
+from dp_lessons.gpus.ranks.rank import Rank
+from dp_lessons.gpus.selection import check_count, wants_real
+
+_POLL = 0.005
+_STARTUP_LIMIT = 300.0  # for a new interpreter to import torch; not counted against `timeout`
+_GRACE = 0.25  # for the other ranks to fail too, so that the same rank is blamed on every run
+_LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe|NCCL.*remote process")
+
+
+class RankError(RuntimeError):
+    """A rank raised an exception or died. The message holds its traceback."""
+
+    def __init__(self, message: str, rank: int = 0) -> None:
+        super().__init__(message)
+        self.rank = rank
+
+
+class RankTimeout(TimeoutError):
+    """Some ranks did not finish in time. The message says where each one was."""
+
+    def __init__(self, message: str, ranks: Sequence[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = tuple(ranks)
+
+
+class _Echo:
+    """Copies what the ranks print to this process's streams, in whole lines."""
+
+    def __init__(self, ranks: list[Rank]) -> None:
+        self._done = {(r.file(name), name): 0 for r in ranks for name in ("stdout", "stderr")}
+        for path, _ in self._done:
+            path.touch()
+
+    def forward(self, final: bool = False) -> None:
+        for (path, name), done in self._done.items():
+            if path.stat().st_size > done:
+                with path.open("rb") as file:
+                    file.seek(done)
+                    data = file.read()
+                if not final:
+                    data = data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1]
+                self._done[path, name] += len(data)
+                getattr(sys, name).write(data.decode(errors="replace"))
+                getattr(sys, name).flush()
+
+
+def _failure(process: RankProcess) -> str | None:
+    rank, code = process.rank, process.exit_code()
+    if code is None or rank.file("result").exists():
+        return None
+    if rank.file("error").exists():
+        return f"failed.\n{rank.file('error').read_text(encoding='utf-8').rstrip()}"
+    how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+    return f"{how} before its function returned."
+
+
+def _blame(processes: list[RankProcess]) -> RankError:
+    """The lowest rank with a fault of its own, rather than one that only lost its peer."""
+    failures = {p.rank.number: text for p in processes if (text := _failure(p))}
+    number = min(failures, key=lambda n: (bool(_LOST_PEER.search(failures[n])), n))
+    message = f"Rank {number} of {len(processes)} {failures[number]}"
+    finished = [p.rank.number for p in processes if p.rank.file("result").exists()]
+    if finished and _LOST_PEER.search(failures[number]):
+        message += (
+            f"\nRank {finished[0]} had already finished. "
+            "Every rank must make the same collective calls, in the same order."
+        )
+    return RankError(message, number)
+
+
+def _timed_out(running: list[Rank], timeout: float) -> RankTimeout:
+    running[0].stack_request.touch()
+    deadline = time.monotonic() + 2
+    while time.monotonic() < deadline and not all(r.file("stack").exists() for r in running):
+        time.sleep(_POLL)
+    lines = [f"Not every rank finished within {timeout:g} s."]
+    for rank in running:
+        path = rank.file("stack")
+        stack = path.read_text(encoding="utf-8").rstrip() if path.exists() else "  (no answer)"
+        lines.append(f"Rank {rank.number} was here:\n{stack}")
+    return RankTimeout("\n".join(lines), [rank.number for rank in running])
+
+
+def _supervise(processes: list[RankProcess], echo: _Echo, timeout: float) -> None:
+    deadline, started, failed = time.monotonic() + _STARTUP_LIMIT, False, False
+    while True:
+        running = [p.rank for p in processes if p.exit_code() is None]
+        echo.forward()
+        now = time.monotonic()
+        if not failed and any(map(_failure, processes)):
+            deadline, failed = now + _GRACE, True
+        elif not (started or failed) and all(p.rank.file("started").exists() for p in processes):
+            deadline, started = now + timeout, True
+        if failed and (now > deadline or not running):
+            raise _blame(processes)
+        if not running:
+            return
+        if now > deadline:
+            raise _timed_out(running, timeout)
+        time.sleep(_POLL)
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _launch(fn: Callable[..., Any], size: int, args: tuple[Any, ...], timeout: float) -> list[Any]:
+    simulated, fork = not wants_real(size), can_fork()
+    if fork:  # DDP and the optimizers import this, which takes seconds: do it once, not per rank
+        importlib.import_module("torch._dynamo")
+    seeds = random.Random(torch.initial_seed()).sample(range(2**32), size)
+    with contextlib.ExitStack() as cleanup:
+        temporary = tempfile.TemporaryDirectory(prefix="dp-lessons-", ignore_cleanup_errors=True)
+        folder, port = Path(cleanup.enter_context(temporary)), _free_port()
+        parent = os.getpid()
+        ranks = [Rank(n, size, folder, port, seeds[n], simulated, parent) for n in range(size)]
+        echo = _Echo(ranks)
+        cleanup.callback(echo.forward, final=True)
+        processes = []
+        for rank in ranks:
+            processes.append(RankProcess(rank, fn, args, fork))
+            cleanup.callback(processes[-1].kill)
+        _supervise(processes, echo, timeout)
+        return [torch.load(r.file("result"), map_location="cpu", weights_only=False) for r in ranks]
+
+
+def launch(fn: Callable[..., Any], world_size: int, *args: Any, timeout: float = 60.0) -> list[Any]:
+    """Run `fn(*args)` in `world_size` processes, and return what each rank returned.
+
+    Each process has torchrun's environment variables and sees `world_size` GPUs, real ones if
+    there are enough. `fn` calls `init_process_group` itself, and may be defined in a notebook.
+    Tensors in the results come back on the CPU. Ranks start with different random seeds, which
+    follow from this process's last `torch.manual_seed`.
+
+    Raises `RankError` if a rank fails and `RankTimeout` after `timeout` seconds. No process is
+    left running either way.
+    """
+    if not callable(fn):
+        raise TypeError(f"launch needs a function as its first argument, not {fn!r}.")
+    check_count(world_size)
+    if not timeout > 0:
+        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+    try:
+        return _launch(fn, world_size, args, timeout)
+    except (RankError, RankTimeout) as error:
+        hide_own_frames(error)
+        raise

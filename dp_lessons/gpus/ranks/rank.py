@@ -1,0 +1,161 @@
+"""One rank of `launch`: the code that runs in the new process.
+
+It talks to its parent through files in a shared folder, which works alike on every platform and
+cannot block on a full pipe.
+"""
+
+import contextlib
+import importlib
+import itertools
+import os
+import pickle
+import random
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+from typing import Any, NoReturn
+
+import cloudpickle
+import numpy as np
+import psutil
+import torch
+
+from dp_lessons.gpus.machine import machines
+from dp_lessons.gpus.selection import simulate_for_process
+from dp_lessons.layout import SIMULATOR_FOLDER
+
+
+@dataclass(frozen=True)
+class Rank:
+    number: int
+    world_size: int
+    folder: Path
+    port: int
+    seed: int
+    simulated: bool
+    parent: int
+
+    def file(self, kind: str) -> Path:
+        """One of: started, stdout, stderr, result, error, stack."""
+        return self.folder / f"{self.number}.{kind}"
+
+    @property
+    def stack_request(self) -> Path:
+        return self.folder / "where-are-you"
+
+    def report(self, kind: str, text: str) -> None:
+        self.file(f"{kind}.partial").write_text(text, encoding="utf-8", errors="replace")
+        self.file(f"{kind}.partial").replace(self.file(kind))
+
+
+def _redirect_output(rank: Rank) -> None:
+    for descriptor, name in ((1, "stdout"), (2, "stderr")):
+        # Left open: the process ends with os._exit.
+        stream = rank.file(name).open("a", buffering=1, encoding="utf-8", errors="replace")
+        os.dup2(stream.fileno(), descriptor)
+        setattr(sys, name, stream)
+
+
+def _format(frames: traceback.StackSummary) -> str:
+    """The frames from the launched function inwards, without the simulator's."""
+    calls = [i for i, f in enumerate(frames) if (f.filename, f.name) == (__file__, "_call")]
+    inner = frames[calls[-1] :] if calls else frames
+    return "".join(
+        traceback.format_list([f for f in inner if not f.filename.startswith(SIMULATOR_FOLDER)])
+    )
+
+
+def _watch(rank: Rank, parent: psutil.Process, worker: int) -> None:
+    """Say where the rank is stuck when asked, and never outlive the parent."""
+    with contextlib.suppress(psutil.Error, OSError):
+        while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+            if rank.stack_request.exists():
+                frame: FrameType = sys._current_frames()[worker]
+                rank.report("stack", _format(traceback.extract_stack(frame)))
+            time.sleep(0.05)
+    if sys.platform != "win32":
+        os.killpg(0, signal.SIGKILL)
+    os._exit(1)
+
+
+def _act_like_torchrun(rank: Rank) -> None:
+    number, size = str(rank.number), str(rank.world_size)
+    os.environ.update(RANK=number, LOCAL_RANK=number, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
+    os.environ.update(GROUP_RANK="0", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(rank.port))
+    if sys.platform != "win32":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+
+    # As under torchrun, no rank hosts the store. One in a file needs no name lookups or retries.
+    rendezvous: Any = importlib.import_module("torch.distributed.rendezvous")
+    over_tcp, attempts = rendezvous._create_c10d_store, itertools.count()
+
+    def create_store(host: str, port: int, *args: Any, **kwargs: Any) -> Any:
+        if port != rank.port:
+            return over_tcp(host, port, *args, **kwargs)
+        return torch.distributed.FileStore(str(rank.folder / f"store{next(attempts)}"), -1)
+
+    rendezvous._create_c10d_store = create_store
+
+
+def _start_afresh(rank: Rank) -> None:
+    """Drop what a fork inherits and a new process would not."""
+    torch.set_num_threads(1)  # as torchrun does; and the parent's OpenMP threads are gone
+    torch.set_grad_enabled(True)
+    if rank.simulated:
+        del machines[:]
+        simulate_for_process(rank.world_size)
+    torch.manual_seed(rank.seed)
+    random.seed(rank.seed)
+    np.random.seed(rank.seed)
+
+
+def _call(load: Callable[[], tuple[Callable[..., Any], tuple[Any, ...]]], rank: Rank) -> Any:
+    fn, args = load()
+    rank.report("started", "")
+    try:
+        return fn(*args)
+    except SystemExit as stop:
+        if stop.code not in (None, 0):
+            raise
+        return None
+
+
+def _save_result(rank: Rank, result: Any) -> None:
+    partial = rank.file("result.partial")
+    try:
+        torch.save(result, partial)  # by name if possible, so classes stay the parent's own
+    except (pickle.PicklingError, AttributeError):
+        torch.save(result, partial, pickle_module=cloudpickle)
+    partial.replace(rank.file("result"))
+
+
+def run(rank: Rank, load: Callable[[], tuple[Callable[..., Any], tuple[Any, ...]]]) -> NoReturn:
+    """Run the function that `load` gives, leave a result or an error, and end the process."""
+    try:
+        _redirect_output(rank)
+        watch = rank, psutil.Process(rank.parent), threading.get_ident()
+        threading.Thread(target=_watch, args=watch, daemon=True).start()
+        _act_like_torchrun(rank)
+        _start_afresh(rank)
+        _save_result(rank, _call(load, rank))
+    except BaseException as error:
+        frames = _format(traceback.extract_tb(error.__traceback__))
+        summary = "".join(traceback.format_exception_only(error))
+        rank.report("error", f"Traceback (most recent call last):\n{frames}{summary}")
+    finally:
+        with contextlib.suppress(Exception):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(0)
+
+
+def main(path: str) -> NoReturn:
+    """The entry point of a rank that is a new interpreter."""
+    rank, job = pickle.loads(Path(path).read_bytes())
+    run(rank, lambda: pickle.loads(job))

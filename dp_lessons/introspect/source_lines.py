@@ -1,0 +1,103 @@
+"""Find the user's own line among the frames of torch, Python and this tool."""
+
+import inspect
+import linecache
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+
+from dp_lessons import layout
+
+_TORCH = Path(torch.__file__).parent
+_STDLIB = Path(sysconfig.get_path("stdlib"))
+
+
+@dataclass(frozen=True)
+class Site:
+    """A line of the user's code."""
+
+    file: str
+    line: int
+    code: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    @property
+    def short(self) -> str:
+        """The place without its folders; a notebook cell's made-up file name is left out."""
+        path = Path(self.file)
+        in_cell = path.parent.name.startswith("ipykernel") or self.file.startswith("<")
+        return f"line {self.line}" if in_cell else f"{path.name}:{self.line}"
+
+
+@cache
+def is_installed(file: str) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+
+
+@cache
+def is_tool(file: str) -> bool:
+    return file.startswith(layout.TOOL_FOLDERS)
+
+
+@cache
+def is_framework(file: str) -> bool:
+    return is_tool(file) or Path(file).is_relative_to(_TORCH)
+
+
+@cache
+def is_users(file: str) -> bool:
+    """Whether a source file may hold the model. A library of models counts as the user's."""
+    if file.startswith("<frozen") or is_framework(file):
+        return False
+    return is_installed(file) or not Path(file).is_relative_to(_STDLIB)
+
+
+def site(file: str, line: int) -> Site:
+    return Site(file, line, linecache.getline(file, line).strip())
+
+
+def definition(function: Any) -> Site | None:
+    """Where the user defined a function or method."""
+    code = getattr(inspect.unwrap(getattr(function, "func", function)), "__code__", None)
+    if code is None or not is_users(code.co_filename):
+        return None
+    return site(code.co_filename, code.co_firstlineno)
+
+
+def model_frames() -> Iterator[FrameType]:
+    """This thread's frames from the innermost out, ending where the model was called."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not call_model.__code__:
+        yield frame
+        frame = frame.f_back
+
+
+def call_model(model: torch.nn.Module, args: tuple, kwargs: dict) -> object:
+    """Call a model under a frame that tells `model_frames` where the model's code begins."""
+    return model(*args, **kwargs)
+
+
+def current_site() -> Site | None:
+    """The innermost line of the user's model that is running on this thread."""
+    for frame in model_frames():
+        if is_users(frame.f_code.co_filename):
+            return site(frame.f_code.co_filename, frame.f_lineno)
+    return None
+
+
+def error_site(error: BaseException) -> Site | None:
+    """The innermost line of the user's code that an exception passed through."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if is_users(frame.f_code.co_filename):
+            return site(frame.f_code.co_filename, line)
+    return None

@@ -1,0 +1,49 @@
+"""The one statement of what is shipped, what is secret, and which frames are ours.
+
+The lists say what is allowed. A new file or folder is secret until it is named here.
+"""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+PACKAGE = Path(__file__).parent
+HOME = PACKAGE.parent  # the checkout, or site-packages
+
+# What stands between a user's line and torch. Its frames are never the user's.
+TOOLS = ("gpus", "introspect", "render", "tracing", "diagnosis")
+# What goes into the student bundle, and what student code may read while it is graded.
+FOR_STUDENTS = (
+    *(*TOOLS, "exercises", "lessons", "workspace", "commands", "_notebooks", "py.typed"),
+    *("__init__", "__main__", "cli", "errors", "layout", "pytest_plugin", "time_limits"),
+)
+# What Gradescope gets of `autograder` besides. It includes the hidden cases, and no answer.
+FOR_GRADING = (
+    *("intake", "marking", "results", "sandbox", "store", "__init__", "batch", "catalogue"),
+    *("config", "errors", "gradescope", "grading", "hidden", "opened"),
+)
+ALLOWED = {"dp_lessons": FOR_STUDENTS, "autograder": FOR_GRADING}
+
+SIMULATOR_FOLDER = f"{PACKAGE / 'gpus'}{os.sep}"
+TOOL_FOLDERS = tuple(f"{PACKAGE / name}{os.sep}" for name in TOOLS)
+OUR_FOLDERS = tuple(f"{HOME / package}{os.sep}" for package in ALLOWED)
+
+
+def is_allowed(module: str) -> bool:
+    """Whether a module may be loaded where student code runs."""
+    package, part, *_ = *module.split("."), "__init__"
+    return package not in ALLOWED or part in ALLOWED[package]
+
+
+def shipped_files(package: str) -> Iterator[Path]:
+    for entry in sorted((HOME / package).iterdir()):
+        if entry.name.removesuffix(".py") in ALLOWED[package]:
+            files = [entry, *sorted(entry.rglob("*"))]
+            yield from (path for path in files if path.is_file() and path.suffix != ".pyc")
+
+
+def secrets(home: Path) -> list[Path]:
+    """What student code may not read, of the copy of the course that is in `home`."""
+    entries = [*home.glob("dp_lessons/*"), *home.glob("dp_lessons/__pycache__/*")]
+    kept = (*FOR_STUDENTS, "__pycache__", "py")
+    return [*home.glob("autograder"), *(e for e in entries if e.name.split(".")[0] not in kept)]

@@ -1,0 +1,1 @@
+"""Drawing, HTML and wording that know nothing of what they show."""

@@ -1,0 +1,1 @@
+"""Recording and drawing one DataParallel call."""
