@@ -74,7 +74,7 @@ class BatchRun:
             choice = started.choices[name] = choose(contents.copies[name], self.course[name])
             wanted = name in self.scope.named or not self.scope.named
             if wanted and (choice.attempts or name in self.scope.due):
-                files = contents.modules_beside(choice.copy)
+                files = contents.files_beside(choice.copy)
                 started.marking[name] = submit(self._mark, choice, self.course[name], files)
         return started
 
@@ -113,6 +113,10 @@ class BatchRun:
         passed = any(mark.status == "passed" for mark in work.marks.values())
         if not (passed or (choice.attempts and work.attempted)) and self._is_kept(student, name):
             student.told.append(f"{file} is a blank {name}, so the earlier marks were kept.")
+            return
+        earlier, work.upload = student.lessons.get(name, Work({})), choice.copy.file.upload
+        if 0 < work.upload < earlier.upload and self._is_kept(student, name):
+            student.told.append(f"{file} is older than {earlier.file}, whose marks were kept.")
             return
         work.notes = [f"{file} was marked; {problem}." for problem in causes[:_MAX_CAUSES]]
         work.attention = work.notes + [choice.note] * choice.contested

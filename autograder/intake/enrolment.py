@@ -97,9 +97,18 @@ class _Register:
         """Find or add the student behind a hand-in, a roster row, or both."""
         own = Person(handin.name, canvas_id=handin.canvas_id) if handin else Person()
         person = replace(_merged(own, listed or Person()), moodle_id="")  # that changes each week
+        named, numbered = self._with_handle(handin, person), [*map(self._by_id.get, _ids(person))]
+        if named and handin and any(numbered) and not _ids(named.person):
+            # An earlier run could not match this name, and made a second student of it.
+            if named.lessons:
+                handin.attention.append(
+                    f"Was earlier taken for another student, {named.key}. Once that work is graded "
+                    "again, take them out with `dp-grade forget --student`."
+                )
+            named = None
         candidates = [
-            self._with_handle(handin, person),
-            *map(self._by_id.get, _ids(person)),
+            named,
+            *numbered,
             self._awaited.get(replace(listed, moodle_id="")) if listed else None,
         ]
         free = (s for s in candidates if s and self.listed_as.get(s.key, listed) == listed)
@@ -162,6 +171,8 @@ def _match(handins: list[Handin], people: list[Person]) -> list[Person | None]:
 
     def by_name(handin: Handin) -> Person | None:
         listed = unique(*_spellings(handin.name or handin.handle.rstrip("0123456789")))
+        if handin.moodle_id and not listed:  # in group work, Moodle writes "Group-Full Name"
+            listed = unique(*_spellings(handin.name.partition("-")[2]))
         other_id = listed and handin.canvas_id and listed.canvas_id not in ("", handin.canvas_id)
         return None if other_id else listed
 

@@ -1,5 +1,6 @@
 """Tells from a notebook's content which lesson it is, and finds a student's notebooks."""
 
+import base64
 import contextlib
 import re
 from collections.abc import Iterator
@@ -16,11 +17,10 @@ from autograder.intake.notebook import (
     read_script,
     squeezed,
 )
-from autograder.intake.text import decode
 
 _MAX_NESTING = 2  # archives within a student's archive
 _SNIFFED = 4096
-_MAX_MODULES = MEGABYTE  # of a student's .py files together
+_MAX_BESIDE, _OVERHEAD = MEGABYTE, 1024  # for a student's .py files, and again for the others
 _EXERCISE_ID = re.compile(r"""^(?:# ?Answer: ?|\w+ ?= ?(?:\w+\.)?exercise\(['"])([\w/-]+)""", re.M)
 _DEFINITION = re.compile(r"^(?:class |def )?(\w+) ?[(:=]", re.M)
 
@@ -49,13 +49,23 @@ class Problem:
 class Contents:
     copies: dict[str, list[Copy]] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
-    modules: dict[PurePosixPath, str] = field(default_factory=dict)  # Python files, as uploaded
+    beside: dict[PurePosixPath, bytes] = field(default_factory=dict)  # what is not a lesson
 
-    def modules_beside(self, copy: Copy) -> dict[str, str]:
-        """The Python files in and below the notebook's folder, by their path from there."""
+    def keep(self, file: File) -> None:
+        """Keep a small file for the student's code to use. Data cannot crowd Python files out."""
+        is_python = file.path.suffix == ".py"
+        alike = (data for path, data in self.beside.items() if (path.suffix == ".py") == is_python)
+        if file.size + sum(len(data) + _OVERHEAD for data in alike) <= _MAX_BESIDE:
+            self.beside[_as_uploaded(file)] = file.read()
+
+    def files_beside(self, copy: Copy) -> dict[str, str]:
+        """The files in and below the notebook's folder, by their path from there, in base64."""
         folder = _as_uploaded(copy.file).parent
-        inside = (path for path in self.modules if path.is_relative_to(folder))
-        return {str(path.relative_to(folder)): self.modules[path] for path in inside}
+        return {
+            str(path.relative_to(folder)): base64.b64encode(data).decode()
+            for path, data in self.beside.items()
+            if folder in path.parents
+        }
 
 
 def examine(files: list[File], course: Course) -> Contents:
@@ -71,15 +81,15 @@ def examine(files: list[File], course: Course) -> Contents:
                     notebook = read_notebook(data := file.read())
                     lessons, found = lessons_in(notebook, course), contents.copies
                     if not lessons and "start_here" not in file.path.name:
+                        contents.keep(file)
                         raise Unreadable("is a notebook, but not one of this course's lessons")
                 elif file.path.suffix == ".py" and _EXERCISE_ID.search(_text(file.read())):
+                    contents.keep(file)  # it may be a module with an answer cell pasted into it
                     notebook = read_script(file.read())
                     lessons, found = lessons_in(notebook, course), scripts
                 else:
                     others.append(str(file.path))
-                    room = _MAX_MODULES - sum(map(len, contents.modules.values()))
-                    if file.path.suffix == ".py" and file.size <= room:
-                        contents.modules[_as_uploaded(file)] = decode(file.read())
+                    contents.keep(file)
                     continue
             except Exception as error:  # whatever one file does, the class goes on
                 reason = (

@@ -26,18 +26,19 @@ def decide_scope(
     """Raises if a named lesson is not what the batch holds."""
     in_batch = [holdings.attempted for holdings in held.values()]
     blank = [holdings.blank for holdings in held.values()]
-    main = _common(in_batch) or _commonest(in_batch) or _commonest(blank)
-    others = [name for name in main if name not in named and name not in due]
-    some_held = any(name in lessons for name in named for lessons in in_batch)
-    for name in named:
-        holders = sum(name in lessons for lessons in (in_batch if any(in_batch) else blank))
-        withdrawal = replace and name in due and not any(in_batch)
-        beside_others = some_held and len(held) == 1  # one student may leave a lesson out
-        if not (holders or withdrawal or beside_others) or (
-            others and name not in main and name not in due
-        ):
-            who = f"only {holders} of {len(held)} students" if holders else "nobody"
-            raise LessonAbsent(who, name, _contents(held))
+    holding = in_batch if any(in_batch) else blank
+    counts, total = _counts(holding), sum(map(bool, holding))
+    main = sorted(name for name in counts if 2 * counts[name] > total) or _commonest(holding)
+    if named and not (replace and set(named) <= set(due) and not any(in_batch)):
+        holders = sum(not lessons.isdisjoint(named) for lessons in holding)
+        # One student alone may well leave one of several lessons out.
+        absent = [name for name in named if not counts[name] and (len(held) > 1 or not holders)]
+        if absent:
+            raise LessonAbsent("nobody", absent[0], _contents(held))
+        if 2 * holders < total:
+            advice = ". If that is meant, name the lesson that the others handed in as well"
+            who = f"only {holders} of {total} students"
+            raise LessonAbsent(who, ", ".join(named), _contents(held) + advice)
 
     in_class = [
         {name for name, work in student.lessons.items() if work.attempted}

@@ -34,6 +34,7 @@ _FIXED = {
     "MPLBACKEND": "agg",
     "PIP_NO_INDEX": "1",
     "PIP_DRY_RUN": "1",  # where nothing is confined, `!pip install` must still change nothing
+    "OMP_THREAD_LIMIT": "1",  # whatever a notebook asks for: a fork would wait for lost threads
     "KMP_INIT_AT_FORK": "FALSE",  # conda's OpenMP would leave a file in /dev/shm for each fork
     **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
 }

@@ -28,7 +28,7 @@ class Job:
     answers: list[str]  # the variables whose bindings are reported
     limits: Limits
     distributed: bool = False
-    files: dict[str, str] = field(default_factory=dict)  # the student's modules, by path
+    files: dict[str, str] = field(default_factory=dict)  # the student's, by path, in base64
 
 
 @dataclass

@@ -1,5 +1,7 @@
 """A confined process that runs the cells it is sent, and forks for each check."""
 
+import base64
+import contextlib
 import json
 import os
 import random
@@ -55,8 +57,9 @@ def _move_into(scratch: Path, files: dict[str, str]) -> CappedOutput:
     packages = (at for at, entry in enumerate(sys.path) if entry.endswith("-packages"))
     sys.path.insert(next(packages, 0), "")
     for name, text in files.items():
-        (scratch / name).parent.mkdir(parents=True, exist_ok=True)
-        (scratch / name).write_text(text, encoding="utf-8")
+        with contextlib.suppress(OSError):  # an archive may hold names that a disk cannot
+            (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+            (scratch / name).write_bytes(base64.b64decode(text))
 
     null = open(os.devnull, "wb")  # noqa: SIM115 (it lasts as long as the process)
     for descriptor in (1, 2):

@@ -16,7 +16,7 @@ _PERSON = ("name", "id", "login", "email", "section", "canvas_id", "moodle_id")
 _MARK = ("status", "feedback", "notes", "mistake", "attention", "answer")
 _WORK = (
     *("file", "batch", "moodle_id", "notes", "attention"),
-    *("changed_in", "lowered", "upload_run", "uploaded"),
+    *("upload", "changed_in", "lowered", "upload_run", "uploaded"),
 )
 _STUDENT = ("key", "handles", "attention", "told", "seen_in", "forgotten")
 _TERM = (
@@ -78,7 +78,7 @@ def is_digest_from_1(stored: str, answer: str) -> bool:
 
 
 def _student_from_1(old: Document) -> Document:
-    added = {"changed_in": 0, "lowered": "", "upload_run": 0, "uploaded": None}
+    added = {"upload": 0, "changed_in": 0, "lowered": "", "upload_run": 0, "uploaded": None}
     lessons = {name: work | added for name, work in old["lessons"].items()}
     new = {"told": [], "seen_in": 0, "forgotten": False, "forgotten_lessons": {}}
     return old | new | {"lessons": lessons}

@@ -293,9 +293,12 @@ def module_written_into_a_new_folder_and_run():
 
 @case
 def module_handed_in_beside_the_notebook():
-    module = f"import torch\nfrom torch import Tensor, nn\n{right(FIRST)}"
+    module = f"# Answer: {FIRST.id}\nimport torch\nfrom torch import Tensor, nn\n{right(FIRST)}"
     return {
-        "w/x.ipynb": clean().answer(FIRST, f"from lib.mine import {NAME}"),
+        "w/x.ipynb": clean().answer(
+            FIRST, f"from lib.mine import {NAME}\n{NAME} = eval(open('a.txt').read())"
+        ),
+        "w/a.txt": NAME,
         "w/lib/mine.py": module,
     }
 
@@ -341,3 +344,10 @@ def a_first_attempt_that_hangs_its_check():
 def a_loader_with_a_worker():
     loader = "(x,) = torch.utils.data.DataLoader(torch.ones(4, 2), batch_size=4, num_workers=1)"
     return clean().answer(FIRST, f"{renamed('Mine')}\n{loader}\n{NAME} = [Mine][len(x) - 4]")
+
+
+@case
+def an_experiment_on_several_threads():
+    return clean().before(
+        FIRST, "torch.set_num_threads(2)\na = torch.randn(800, 800)\n(a @ a).sum()"
+    )

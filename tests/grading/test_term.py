@@ -85,8 +85,13 @@ def test_a_mistyped_lesson_is_refused_although_one_student_has_it(term):
     assert "only 1 of 4" in term.said
 
 
+def test_a_lesson_that_counts_is_refused_too_if_most_handed_in_another(week):
+    week.grade(everybody(NEXT) | {"dee/work.ipynb": GOOD}, "--lesson", LESSON.name, status=2)
+    assert "only 1 of 4" in week.said
+
+
 def test_the_wrong_lesson_is_listed_and_told(week):
-    week.grade(everybody(NEXT) | {"dee/work.ipynb": GOOD})
+    week.grade(everybody(NEXT) | {"dee/work.ipynb": GOOD, "cy/last.ipynb": GOOD})
     told = f"Wrong lesson: work.ipynb is {LESSON.name}, and this hand-in was for {OTHER.name}"
     assert told in week.said and told in week.page() and told in week.page("dee")
     assert "Wrong lesson" not in week.page("ada")

@@ -154,3 +154,23 @@ def test_namesakes_are_flagged_and_not_split(term):
     assert len(term.totals()) == 2 and "Has a namesake" in term.page()
     term.grade(from_moodle(("Al B", 8, GOOD)))
     assert set(term.totals().values()) == {worth(2) + worth(1, OTHER)}
+
+
+def test_an_older_canvas_download_lowers_nothing(term):
+    term.grade({"adaa_11_950_w.ipynb": GOOD}).grade(from_canvas(WORSE))
+    assert term.totals() == {"adaa_11": worth(2)} and "is older than" in term.said
+
+
+def test_an_assignment_is_not_given_to_a_second_lesson(term):
+    term.grade(from_canvas(GOOD), roster=export(""))
+    term.grade(from_canvas(NEXT), "--assignment", "345", status=2)
+    assert f"is the assignment for {LESSON.name}" in term.said
+
+
+def test_a_student_whom_one_run_did_not_recognise_comes_together_again(term):
+    term.grade(from_moodle(("Ada L", 7, GOOD)), roster=worksheet(row(7, "Ada L")))
+    term.grade(download := from_moodle(("Red-Ada L", 17, NEXT)))
+    term.grade(download, roster=worksheet(row(17, "Ada L")))
+    assert "earlier taken for another student, Red-Ada L" in term.page()
+    term.run("forget", "--student", "Red-Ada L").grade(download, roster=worksheet(row(17, "Ada L")))
+    assert term.totals() == {"Ada L": worth(2) + worth(1, OTHER)}

@@ -28,6 +28,16 @@ def remember(term: Term, roster: Roster | None, lessons: list[str], assignment: 
     if len(found) != 1:
         known = ", ".join(columns) or "none: pass Canvas's gradebook export as --roster"
         raise GradingError(f"{assignment!r} is not one of Canvas's assignments, which are {known}")
+    taken = [
+        name
+        for name, column in term.canvas_columns.items()
+        if column == found[0] and name in term.due
+    ]
+    if set(taken) - set(lessons):
+        raise GradingError(
+            f"{found[0]} is the assignment for {taken[0]}, not {lessons[0]}. To free it, grade "
+            f"{taken[0]} again with its own --assignment, or forget that lesson"
+        )
     term.canvas_columns = term.canvas_columns | {lessons[0]: found[0]}
 
 
@@ -59,6 +69,8 @@ class _Column:
     ) -> None:
         term, notes = results.term, results.upload_notes
         self.lesson, self.heading = lesson.name, _heading(lesson, term) or lesson.name
+        if self.heading != lesson.name:
+            term.canvas_columns[lesson.name] = self.heading
         header, *rows = term.canvas_export or [[]]
         cells = [dict(zip(header, row, strict=False)) for row in rows]
         possible = (row for row in cells if plain(row[header[0]]) == "pointspossible")
@@ -67,7 +79,7 @@ class _Column:
         if not maximum and results.uses_canvas:
             remedy = "pass Canvas's gradebook export as --roster"
             if rows and self.heading not in header:
-                remedy = "name its assignment with --assignment"
+                remedy = f"pick one of {', '.join(_columns(header))} with --assignment"
             notes.append(
                 f"Canvas's maximum for {lesson.name} is unknown, so its grades are out of "
                 f"{lesson.points}. Import them as a new assignment, or {remedy}."
@@ -103,7 +115,8 @@ def _heading(lesson: LessonInfo, term: Term) -> str | None:
     names = plain(lesson.slug), plain(lesson.title)
     columns = _columns(term.canvas_export[0]) if term.canvas_export else {}
     found = [column for column in columns if any(name in plain(column) for name in names)]
-    return term.canvas_columns.get(lesson.name) or (found[0] if len(found) == 1 else None)
+    known = [column for column in columns if column == term.canvas_columns.get(lesson.name)]
+    return next(iter(known or found), None) if len(known or found) == 1 else None
 
 
 def _identity(sheet: Sheet) -> Row:
