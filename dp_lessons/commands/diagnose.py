@@ -24,6 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a function without arguments that returns (module, args) or (module, args, kwargs)",
     )
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
+    about = "accept a known finding, so that it leaves the status at 0; may be repeated"
+    parser.add_argument("--ignore", action="append", default=[], metavar="KIND[:PATH]", help=about)
     parser.add_argument("--dim", type=int, help="the batch axis (default: the wrapper's, or 0)")
     parser.add_argument(
         "--gpus",
@@ -39,11 +41,18 @@ def run(args: argparse.Namespace) -> int:
     try:
         path, name = _split(args.target)
         from dp_lessons.diagnosis import diagnose
+        from dp_lessons.diagnosis.findings import checked_ignore
         from dp_lessons.gpus import using_gpus
 
+        try:
+            checked_ignore(args.ignore)
+        except ValueError as error:
+            raise _BadTarget(error) from None
         # The file may call .cuda() as it builds the model, and may print; stdout is for the result.
         with using_gpus(max(args.gpus or [2])), redirect_stdout(sys.stderr):
-            diagnosis = diagnose(*_load(path, name), dim=args.dim, gpus=args.gpus)
+            diagnosis = diagnose(
+                *_load(path, name), dim=args.dim, gpus=args.gpus, ignore=args.ignore
+            )
     except _BadTarget as error:
         print(f"dp-lessons diagnose: {error}", file=sys.stderr)
         return NOT_RUN

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from dp_lessons.introspect.places import field_slots
-from dp_lessons.introspect.values import PLAIN, entries, has_numbers, identical, tensors_in
+from dp_lessons.introspect.values import PLAIN, UNSET, entries, has_numbers, identical, tensors_in
+from dp_lessons.render.wording import clip
 
 GRADIENT_TOLERANCE = 0.02  # rounding can flip a ReLU, which moves a gradient far more than a value
 
@@ -28,16 +29,38 @@ class Match:
         return {"values": 1, "shape": 2}.get(self.how, 0)
 
 
-def opened(value: Any, path: str = "output", depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """The leaves of a result by path. Unlike gather, this also looks inside dataclasses."""
+def nodes(value: Any, path: str = "output", depth: int = 0) -> Iterator[tuple[str, Any, bool]]:
+    """Each part of a result by path, and whether it is a leaf. This also looks inside objects."""
     inside = entries(value)
     if not inside and not isinstance(value, (*PLAIN, torch.Tensor)) and depth < 2:
         inside = [(slot.label, slot.value) for slot in field_slots(value)]
         depth += 1
-    if not inside:
-        yield path, value
+    yield path, value, not inside
     for label, item in inside:
-        yield from opened(item, path + label, depth)
+        yield from nodes(item, path + label, depth)
+
+
+def opened(value: Any) -> Iterator[tuple[str, Any]]:
+    return ((path, leaf) for path, leaf, is_leaf in nodes(value) if is_leaf)
+
+
+def structure_gaps(actual: dict[str, Any], expected: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """The outermost `nodes` that differ in more than a tensor's shape and numbers, and how."""
+
+    def kind(value: Any) -> str:
+        if isinstance(value, torch.Tensor):
+            return f"a {str(value.dtype).removeprefix('torch.')} tensor"
+        if isinstance(value, bool | int | str | None):
+            return f"`{clip(repr(value), 40)}`"
+        size = f" of {len(value)}" if isinstance(value, tuple | list | dict) else ""
+        return "missing" if value is UNSET else f"a {type(value).__name__}{size}"
+
+    reported: tuple[str, ...] = ()
+    for path, value in expected.items():
+        ours = kind(actual.get(path, UNSET))
+        if ours != kind(value) and not path.startswith(reported):
+            reported += (f"{path}.", f"{path}[")
+            yield path, f"`{path}` is {ours} where one device gives {kind(value)}"
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,8 @@
 """The result of a diagnosis."""
 
+import difflib
 import textwrap
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from dp_lessons.diagnosis.kinds import KINDS, Severity
@@ -23,6 +25,11 @@ class Finding:
     file: str | None = None
     line: int | None = None
     code: str | None = None
+    ignored: bool = False  # the caller has accepted it
+
+    @property
+    def is_fault(self) -> bool:
+        return self.severity != "note" and not self.ignored
 
     @property
     def site(self) -> Site | None:
@@ -33,12 +40,28 @@ class Finding:
 
 
 def finding(
-    kind: str, path: str, evidence: str, site: Site | None = None, severity: Severity | None = None
+    kind: str,
+    path: str,
+    evidence: str,
+    site: Site | None = None,
+    severity: Severity | None = None,
+    fix: str = "",
 ) -> Finding:
     about = KINDS[kind]
     place = (site.file, site.line, site.code) if site else (None, None, None)
     severity = severity or about.severity
-    return Finding(kind, severity, about.title, path, evidence, about.fix, about.lesson, *place)
+    return Finding(
+        kind, severity, about.title, path, evidence, fix or about.fix, about.lesson, *place
+    )
+
+
+def checked_ignore(ignore: str | Iterable[str]) -> set[str]:
+    entries = {ignore} if isinstance(ignore, str) else set(ignore)
+    for kind in (str(entry).partition(":")[0] for entry in entries):
+        if kind not in KINDS:
+            nearest = ", ".join(difflib.get_close_matches(kind, KINDS, cutoff=0))
+            raise ValueError(f"there is no kind of finding {kind!r} to ignore. Nearest: {nearest}")
+    return entries
 
 
 def unlisted(group: list[Finding]) -> str:
@@ -56,7 +79,7 @@ def group_text(group: list[Finding]) -> str:
         )
 
     head = group[0]
-    lines = [f"{head.severity.upper()}: {head.title} [{head.kind}]"]
+    lines = [f"{head.severity.upper()}{' (ignored)' * head.ignored}: {head.title} [{head.kind}]"]
     for found in group[:MOST_LISTED]:
         lines.append(wrapped(found.evidence, "  - ", "    "))
         if found.site:

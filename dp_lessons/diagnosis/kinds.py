@@ -41,6 +41,9 @@ _TABLE = (
          "Parameters are created during the first forward",
          "Create them in `__init__`, or call the module once on one device before you wrap it and "
          "before you build the optimizer."),
+    Kind("first-batch-initialisation", "error", _LOST,
+         "A layer sets its weights from the first batch, and sees only a shard of it",
+         "Call the module once on one device, with a whole batch, before you wrap it."),
     Kind("partial-update", "error", _LOST,
          "A count or store sees only the first GPU's rows",
          "Return what is to be counted or stored, and update the buffer outside the wrapped "
@@ -65,6 +68,10 @@ _TABLE = (
          "An argument that every replica needs whole is split like the batch",
          "Scatter cuts every tensor. Make this one a buffer, or pass it in an object that scatter "
          "does not open and move it in forward with `.to(x.device)`, which keeps its gradients."),
+    Kind("whole-batch-indices", "error", _SPLIT,
+         "An argument holds row numbers that count over the whole batch",
+         "A replica has only its own rows. Return the rows and pick among them after the gather, "
+         "or pass the rows themselves in place of their numbers."),
     Kind("scalar-argument", "error", _SPLIT,
          "A 0-dim tensor argument cannot be scattered",
          "Pass a Python number, or one value for each sample with `value.expand(len(x))`."),
@@ -131,7 +138,7 @@ _TABLE = (
     Kind("batch-axis", "error", _AXIS,
          "An argument is split along an axis that is not its batch axis",
          "Pass every tensor batch-first and transpose in forward (`batch_first` does not cover a "
-         "recurrent state). If all are time-first, use `nn.DataParallel(model, dim=1)`."),
+         "recurrent state)."),
     Kind("output-batch-axis", "error", _AXIS,
          "An output is joined along an axis that is not its batch axis",
          "Return it with the batch on the axis that DataParallel splits, and transpose it back "
@@ -146,6 +153,9 @@ _TABLE = (
     Kind("module-not-on-first-device", "error", _AXIS,
          "The module is not on the wrapper's first device",
          "Move it there before the first call: `wrapped.to(wrapped.device_ids[0])`."),
+    Kind("wrapped-twice", "error", _AXIS,
+         "A DataParallel is wrapped in another",
+         "Wrap once. If a model may be wrapped already, take `model.module` before you wrap it."),
     Kind("shard-too-small", "error", _BASICS,
          "A shard has too few rows for this module",
          "Give each GPU at least two rows: use a larger batch, or drop the short last batch."),

@@ -28,8 +28,8 @@ class Diagnosis:
 
     @property
     def ok(self) -> bool:
-        """Whether there is nothing graver than a note."""
-        return all(found.severity == "note" for found in self.findings)
+        """Whether there is nothing graver than a note, but for what is ignored."""
+        return not any(found.is_fault for found in self.findings)
 
     def to_dict(self) -> dict[str, Any]:
         """What `dp-lessons diagnose --json` prints."""
@@ -50,9 +50,9 @@ class Diagnosis:
 
 
 def _groups(diagnosis: Diagnosis) -> list[list[Finding]]:
-    groups: dict[tuple[str, str], list[Finding]] = {}
+    groups: dict[object, list[Finding]] = {}
     for found in diagnosis.findings:
-        groups.setdefault((found.kind, found.severity), []).append(found)
+        groups.setdefault((found.kind, found.severity, found.ignored, found.fix), []).append(found)
     return list(groups.values())
 
 
@@ -60,10 +60,10 @@ def _verdict(diagnosis: Diagnosis) -> str:
     sort = "simulated" if diagnosis.simulated else "real"
     where = f"{listing(diagnosis.gpus)} {sort} GPUs" if diagnosis.gpus else f"one {sort} GPU"
     notes = sum(found.severity == "note" for found in diagnosis.findings)
-    faults = len(diagnosis.findings) - notes
-    tally = (count(faults, "fault") if faults else "no fault found") + (
-        f", {count(notes, 'note')}" if notes else ""
-    )
+    faults = sum(found.is_fault for found in diagnosis.findings)
+    ignored = len(diagnosis.findings) - notes - faults
+    tally = count(faults, "fault") if faults else f"no {'other ' * bool(ignored)}fault found"
+    tally += f", {ignored} ignored" * bool(ignored) + f", {count(notes, 'note')}" * bool(notes)
     return f"{diagnosis.module} under DataParallel: {tally} (tried on {where})."
 
 
@@ -86,6 +86,7 @@ def _group_html(group: list[Finding]) -> str:
     return card(
         _COLOURS[head.severity],
         f"<b>{_SIGNS[head.severity]} {head.severity.capitalize()}: {escape(head.title)}</b>"
+        f"{' (ignored)' * head.ignored}"
         f'<ul style="margin:4px 0">{"".join(items)}</ul>'
         f"<div><b>Fix.</b> {prose(head.fix)}</div>"
         f'<div style="opacity:.75">Lesson {escape(head.lesson)} · {escape(head.kind)}</div>',

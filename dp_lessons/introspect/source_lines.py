@@ -71,7 +71,10 @@ def definition(function: Any) -> Site | None:
     code = getattr(inspect.unwrap(getattr(function, "func", function)), "__code__", None)
     if code is None or not is_users(code.co_filename):
         return None
-    return site(code.co_filename, code.co_firstlineno)
+    lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]
+    decorated = lines and lines[0].lstrip().startswith("@")
+    below = (at for at, text in enumerate(lines) if decorated and text.lstrip().startswith("def "))
+    return site(code.co_filename, code.co_firstlineno + next(below, 0))
 
 
 def model_frames() -> Iterator[FrameType]:

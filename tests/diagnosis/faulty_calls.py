@@ -1,5 +1,6 @@
 """Modules with faults in their arguments or results. Each function gives a call and its faults."""
 
+import dataclasses
 from collections import UserDict, defaultdict
 from dataclasses import dataclass
 
@@ -304,3 +305,105 @@ def wrong_on_one_device():
 def numpy_in_forward():
     net = Net(lambda self, x: self.fc(x) * float(x.exp().numpy().size > 0))
     return net, (rows(),), {("fails-on-one-device", "")}
+
+
+def wrapped_twice():
+    return (
+        nn.DataParallel(nn.DataParallel(nn.Linear(3, 2).cuda())),
+        (rows(),),
+        {("wrapped-twice", "")},
+    )
+
+
+def a_wrapped_part_in_a_wrapped_model():
+    net = nn.Sequential(nn.Linear(3, 3), nn.DataParallel(nn.Linear(3, 2))).cuda()
+    return nn.DataParallel(net), (rows(),), {("wrapped-twice", "1")}
+
+
+def sums_into_groups():
+    def run(self, x, group):
+        return x.new_zeros(5, 3).index_add(0, group, self.fc(x))
+
+    return Net(run), (rows(12), torch.arange(12) % 5), {("mixes-samples", "output")}
+
+
+def mixup_by_a_random_permutation():
+    net = Net(lambda self, x: self.fc(x + x[torch.randperm(len(x), device=x.device)]))
+    return net, (rows(),), {("mixes-samples", "output")}
+
+
+def partners_by_row_number():
+    net = Net(lambda self, x, partner: self.fc(x) * x[partner])
+    return net, (rows(), torch.arange(8).flip(0)), {("whole-batch-indices", "more[0]")}
+
+
+def row_numbers_that_happen_to_fit_each_shard():
+    net = Net(lambda self, x, partner: self.fc(x).index_select(0, partner))
+    return net, (rows(), torch.arange(8) % 3), {("whole-batch-indices", "more[0]")}
+
+
+def positions_in_the_flattened_batch():
+    net = Net(lambda self, x, at: self.fc(x).flatten(0, 1)[at.view(-1)])
+    return (
+        net,
+        (rows(8, 4, 3), torch.arange(0, 32, 2).view(8, 2)),
+        {("whole-batch-indices", "more[0]")},
+    )
+
+
+def _pass_messages(self, x, edges):
+    source, target = edges
+    return torch.zeros_like(x).index_add(0, target, self.fc(x)[source])
+
+
+def edge_list():
+    return (
+        Net(_pass_messages),
+        (rows(), torch.randint(8, (2, 13))),
+        {("whole-batch-indices", "more[0]")},
+    )
+
+
+class Graphs:
+    def __init__(self):
+        self.x, self.edges = rows(10), torch.randint(10, (2, 13))
+
+    def on(self, device):
+        return self.x.to(device), self.edges.to(device)
+
+
+def graph_batch():
+    net = Net(lambda self, graphs: _pass_messages(self, graphs.x, graphs.edges))
+    return net, (Graphs(),), {("unsplit-argument", "x")}
+
+
+def graph_batch_moved_in_forward():
+    net = Net(lambda self, graphs: _pass_messages(self, *graphs.on(self.fc.weight.device)))
+    return net, (Graphs(),), {("unsplit-argument", "x")}
+
+
+def images_in_and_records_out():
+    net = Net(lambda self, images: [{"y": y} for y in self.fc(torch.stack(images).mT)])
+    expected = {("unsplit-argument", "x"), ("ungatherable-output", "output")}
+    return net, ([rows(3, 5) for _ in range(8)],), expected
+
+
+@dataclasses.dataclass
+class Sample(dict):
+    value: torch.Tensor
+
+    def __post_init__(self):
+        self["value"] = self.value
+
+
+def a_dataclass_that_is_also_a_dict():
+    net = Net(lambda self, x: Sample(self.fc(x)))
+    return net, (rows(),), {("ungatherable-output", "output['value']")}
+
+
+def parameters_listed_on_one_line_and_used_on_another():
+    def run(self, x):
+        weights = self.parameters()
+        return self.fc(x) + sum(w.sum() for w in weights)
+
+    return Net(run), (rows(),), {("empty-parameters", "parameters()")}

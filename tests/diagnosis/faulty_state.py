@@ -75,15 +75,6 @@ def counter():
     return Net(run, steps=0), (rows(),), {("lost-write", "steps")}
 
 
-def cache():
-    def run(self, x):
-        if self.table is None:
-            self.table = torch.arange(3.0, device=x.device)
-        return self.fc(x) + self.table
-
-    return Net(run, table=None), (rows(),), {("lost-write", "table")}
-
-
 def initialised_from_data():
     def run(self, x):
         if not self.ready:
@@ -91,7 +82,7 @@ def initialised_from_data():
             self.ready = True
         return x + 0 * self.fc(x)
 
-    return Net(run, ready=False), (rows(),), {("lost-write", "ready")}
+    return Net(run, ready=False), (rows(),), {("first-batch-initialisation", "fc.bias")}
 
 
 def weight_data_replaced():
@@ -298,3 +289,23 @@ def teacher_updated_through_no_parameters():
 def weights_read_from_state_dict():
     net = Net(lambda self, x: self.fc(x) + self.state_dict()["fc.bias"])
     return net, (rows(),), {("empty-parameters", "state_dict()")}
+
+
+def initialised_from_the_first_batch():
+    def run(self, x):
+        if not self.ready:
+            self.fc.bias.data = -x.detach().mean(0)
+            self.ready.fill_(True)
+        return self.fc(x)
+
+    net = Net(run, {"ready": torch.tensor(False)})
+    return net, (rows(),), {("first-batch-initialisation", "fc.bias")}
+
+
+def a_random_value_cached_on_first_use():
+    def run(self, x):
+        if self.noise is None:
+            self.noise = torch.randn(3, device=x.device)
+        return self.fc(x) + self.noise
+
+    return Net(run, noise=None), (rows(),), {("lost-write", "noise")}

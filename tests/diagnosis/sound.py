@@ -123,7 +123,48 @@ def with_parameters(holder, pick):
     return Net(lambda self, x: self.fc(x) * pick(self.held), held=holder), rows()
 
 
+def constant_on_first_use(self, x):
+    if self.scale is None:
+        self.scale = torch.arange(x.size(1), device=x.device) / 2
+    return self.fc(x) * self.scale
+
+
+def masked_by_numpy(self, x):
+    y = self.fc(x)
+    y[torch.tensor(np.random.rand(*x.shape[:2]) < 0.3, device=x.device)] = 0
+    return y
+
+
+def standardised_weights(self, x):
+    weight = F.batch_norm(self.fc.weight[None], None, None, training=True, momentum=0.0)[0]
+    return F.linear(x, weight, self.fc.bias)
+
+
+def head_for_training(self, x):
+    return self.fc(x) + (self.head(x) if self.training else 0)
+
+
+class Pairs:
+    """Gather can rebuild this, since it is iterable and is made from an iterable."""
+
+    def __init__(self, items):
+        self.items = list(items)
+
+    def __iter__(self):
+        return iter(self.items)
+
+
 SOUND = {
+    "a constant cached on first use": lambda: (Net(constant_on_first_use, scale=None), rows()),
+    "masked by numpy": lambda: (Net(masked_by_numpy), rows(8, 10, 3)),
+    "standardised weights": lambda: (Net(standardised_weights), rows()),
+    "a head for training": lambda: (Net(head_for_training, head=nn.Linear(3, 3)).eval(), rows()),
+    "an iterable object": lambda: (Net(lambda self, x: Pairs([self.fc(x), x])), rows()),
+    "indices within each row": lambda: (
+        Net(lambda s, x, i: s.fc(x).gather(1, i)),
+        rows(),
+        tokens() % 3,
+    ),
     "linear": lambda: (nn.Linear(3, 2), rows(5)),
     "one row": lambda: (nn.Linear(3, 2), rows(1)),
     "no parameters": lambda: (nn.ReLU(inplace=True), rows()),

@@ -15,6 +15,7 @@ FAULTY = [
     for file in (faulty_state, faulty_calls)
     for function in vars(file).values()
     if inspect.isfunction(function) and function.__module__ == file.__name__
+    if not function.__name__.startswith("_")
 ]
 
 

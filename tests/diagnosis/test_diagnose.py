@@ -268,3 +268,52 @@ def test_every_kind_is_documented_and_has_a_real_lesson():
     for kind in KINDS.values():
         assert kind.lesson in lessons
         assert f"| `{kind.kind}` | {kind.severity} | {kind.title} | {kind.lesson[:2]} |" in manual
+
+
+def test_an_operation_on_weights_alone_is_not_batch_statistics():
+    module, *args = SOUND["standardised weights"]()
+    assert diagnose(module, args).findings == []
+
+
+def test_a_difference_that_only_the_plain_call_shows_is_not_ok():
+    """The probes hold randomness still, which here takes away the branch with the fault."""
+
+    def run(self, x):
+        return self.fc(x) if torch.rand(99, device=x.device).min() > 0.5 else self.fc(x).sum(0)
+
+    (found,) = diagnose(Net(run), (rows(),)).findings
+    assert found.kind == "unexplained" and "In a plain call on 2 GPUs" in found.evidence
+
+
+def test_ignored_findings_are_listed_and_hide_no_others():
+    def run(self, x):
+        self.count += 1
+        return self.fc(x).mean()
+
+    net, x = Net(run, count=0), (rows(),)
+    assert not diagnose(net, x, ignore="scalar-output").ok
+    assert not diagnose(net, x, ignore=["scalar-output", "lost-write:other"]).ok
+    accepted = diagnose(net, x, ignore=["scalar-output", "lost-write:count"])
+    assert accepted.ok and len(accepted.findings) == 2
+    assert "no other fault found, 2 ignored" in str(accepted)
+    with pytest.raises(ValueError, match="Nearest: scalar-output"):
+        diagnose(net, x, ignore=["scalar-outputs"])
+
+
+@pytest.mark.parametrize(("convert", "code"), [(torch.mean, "loss = "), (str, "return {")])
+def test_a_finding_about_an_output_has_the_line_that_makes_it(convert, code):
+    class Decorated(nn.Linear):
+        @torch.enable_grad()
+        def forward(self, x):
+            loss = convert(super().forward(x))
+            return {"loss": loss}
+
+    assert diagnose(Decorated(3, 3), (rows(),)).findings[0].code.startswith(code)
+
+
+def test_another_dim_is_advised_only_if_it_works():
+    gru, x = nn.GRU(3, 4), rows(5, 8, 3)
+    assert "dim=1" in diagnose(gru, (x,)).findings[0].fix
+    mixed = Net(lambda self, x, shift: self.gru(self.fc(x) + shift)[0], gru=gru)
+    (found,) = diagnose(mixed, (x, rows())).findings
+    assert found.kind == "batch-axis" and "dim=1" not in found.fix

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+import dp_lessons
 from dp_lessons import simulated_gpus, trace
 from tests.diagnosis import faulty_calls, faulty_state
 from tests.diagnosis.building import Net, rows
@@ -191,3 +192,15 @@ def test_the_record_is_plain_data():
 def test_a_bare_module_is_refused():
     with pytest.raises(TypeError, match=r"needs an nn\.DataParallel, not Linear"):
         trace(nn.Linear(3, 2), rows())
+
+
+def test_a_write_that_keeps_every_rows_sum_is_seen_in_a_large_buffer():
+    class Rolls(nn.Module):
+        def forward(self, x):
+            self.table.copy_(self.table.roll(1, 1))
+            return x
+
+    with dp_lessons.simulated_gpus(2):
+        (net := Rolls()).register_buffer("table", torch.eye(200, device="cuda"))
+        (write,) = dp_lessons.trace(nn.DataParallel(net), torch.ones(4).cuda()).writes
+    assert (write.path, write.how) == ("table", "in place")

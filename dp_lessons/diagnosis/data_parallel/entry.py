@@ -11,12 +11,12 @@ import torch
 from torch import nn
 
 from dp_lessons import gpus as devices
-from dp_lessons.diagnosis.data_parallel.experiments.repairs import Repairs
+from dp_lessons.diagnosis.data_parallel.experiments.repairs import ALL, Repairs
 from dp_lessons.diagnosis.data_parallel.experiments.running import prepared
 from dp_lessons.diagnosis.data_parallel.experiments.runs import Subject
 from dp_lessons.diagnosis.data_parallel.experiments.series import Experiments
 from dp_lessons.diagnosis.data_parallel.gpu_counts import GpuCounts
-from dp_lessons.diagnosis.findings import Finding
+from dp_lessons.diagnosis.findings import Finding, checked_ignore
 from dp_lessons.diagnosis.kinds import Severity
 from dp_lessons.diagnosis.report import Diagnosis
 from dp_lessons.gpus.machine import MAX_GPUS
@@ -36,13 +36,16 @@ def diagnose(
     *,
     dim: int | None = None,
     gpus: int | Iterable[int] | None = None,
+    ignore: str | Iterable[str] = (),
 ) -> Diagnosis:
     """Explain how `module(*args, **kwargs)` under DataParallel differs from one device.
 
     `module` may be bare or already wrapped, and is run in the mode it is in, train or eval. It, the
     inputs, their gradients and the random generators are left as they were. `dim` is the batch
     axis (by default the wrapper's, or 0); `gpus` the device counts to try (by default 2 to 4).
+    Findings named in `ignore`, as "kind" or "kind:path", are still listed but leave `.ok` true.
     """
+    accepted = checked_ignore(ignore)
     args, kwargs = _checked_call(module, args, kwargs)
     if dim is None:
         dim = getattr(module, "dim", 0) if isinstance(module, nn.DataParallel) else 0
@@ -63,6 +66,9 @@ def diagnose(
             if examined.faulty_on and shown is None:
                 shown = _trace(subject, examined.faulty_on)
         simulated = devices.is_simulated()
+    findings = [
+        replace(f, ignored=bool({f.kind, f"{f.kind}:{f.path}"} & accepted)) for f in findings
+    ]
     findings.sort(key=lambda found: get_args(Severity).index(found.severity))
     bare = module.module if isinstance(module, nn.DataParallel) else module
     return Diagnosis(type(bare).__name__, tuple(sorted(tried)), simulated, findings, shown)
@@ -154,5 +160,5 @@ def _subjects(
 
 def _trace(subject: Subject, gpus: int) -> Trace:
     """The call as the user would meet it, with no repair."""
-    with prepared(subject, gpus, Repairs()) as stand_ins:
+    with prepared(subject, gpus, Repairs(ALL)) as stand_ins:
         return replace(trace(subject.wrapper, *stand_ins.args, **stand_ins.kwargs), output=None)

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import torch
 
-from dp_lessons.diagnosis.data_parallel.causes.outputs import linked_outputs
 from dp_lessons.diagnosis.data_parallel.causes.placement import placement_findings
 from dp_lessons.diagnosis.data_parallel.causes.replication import batch_statistics
+from dp_lessons.diagnosis.data_parallel.causes.untouched import unaccounted
 from dp_lessons.diagnosis.data_parallel.experiments.repairs import Repairs, chunk_sizes
 from dp_lessons.diagnosis.data_parallel.experiments.runs import Subject
 from dp_lessons.diagnosis.data_parallel.experiments.series import Experiments
@@ -15,11 +15,16 @@ from dp_lessons.diagnosis.data_parallel.investigation import Investigation
 from dp_lessons.diagnosis.findings import Finding, finding
 from dp_lessons.diagnosis.phrases import quote
 from dp_lessons.introspect.places import walk
-from dp_lessons.introspect.source_lines import definition, error_site
+from dp_lessons.introspect.source_lines import Site, definition, error_site
 
 # What a batch that is too short for the GPUs does to a module that is otherwise sound.
 _OF_SHORT_BATCHES = ("short-batch", "shard-too-small", "shard-dependent")
-_WITHOUT_A_LINE = ("unused-parameter", "batch-statistics", "module-not-on-first-device")
+_WITHOUT_A_LINE = (
+    "unused-parameter",
+    "batch-statistics",
+    "wrapped-twice",
+    "module-not-on-first-device",
+)
 
 
 class GpuCounts:
@@ -38,6 +43,9 @@ class GpuCounts:
                 self._keep(found)
             if not self._experiments.reference(Repairs()).error:
                 self._on_several()
+                for found in unaccounted(self._experiments, self.tried[0], [*self._found.values()]):
+                    self._keep(found)
+                    self.faulty_on = self.faulty_on or self.tried[0]
         except Exception as error:  # what was found so far still holds, and the rest is not "ok"
             evidence = f"The diagnosis could not be finished: {quote(error)}."
             self._keep(finding("unexplained", "", evidence, error_site(error)))
@@ -48,13 +56,20 @@ class GpuCounts:
         return any(found.severity != "note" for found in self._found.values())
 
     def _keep(self, found: Finding) -> None:
-        forward = definition(self.subject.module.forward)
-        if forward and not found.site and found.kind not in _WITHOUT_A_LINE:
-            found = replace(found, file=forward.file, line=forward.line, code=forward.code)
+        if not found.site and found.kind not in _WITHOUT_A_LINE and (site := self._site_for(found)):
+            found = replace(found, file=site.file, line=site.line, code=site.code)
         key = found.kind, found.path or found.site
         known = self._found.get(key)
         if known is None or (known.severity == "note" and found.severity != "note"):
             self._found[key] = found
+
+    def _site_for(self, found: Finding) -> Site | None:
+        """The line that computes or returns an output; for anything else, forward's first."""
+        if found.path.startswith("output") and not (logged := self._experiments.logged).error:
+            step = logged.probes[0].writer.get(id(logged.outputs.get(found.path)))
+            if site := (step and step.site) or logged.return_site:
+                return site
+        return definition(self.subject.module.forward)
 
     def _on_several(self) -> None:
         repairs, settled = Repairs(), True
@@ -86,7 +101,6 @@ class GpuCounts:
             yield finding("fails-on-one-device", "", evidence, error_site(error))
         if normalised := reference.probes[0].normalised:
             yield batch_statistics(list(normalised), next(iter(normalised.values())))
-        yield from linked_outputs(reference)
         if self.subject.users_wrapper and self.subject.wrapper.device_ids:
             yield from self._not_on_first_device()
 
@@ -95,9 +109,6 @@ class GpuCounts:
         for place in walk(self.subject.module):
             is_member = place.registered and isinstance(place.value, torch.Tensor)
             if is_member and place.value.device != home:
-                evidence = (
-                    f"`{place.path}` is on {place.value.device}, but `device_ids[0]` is {home}, "
-                    "so the wrapper raises RuntimeError when it is called."
-                )
+                evidence = f"`{place.path}` is on {place.value.device}; `device_ids[0]` is {home}."
                 yield finding("module-not-on-first-device", place.path, evidence)
                 return

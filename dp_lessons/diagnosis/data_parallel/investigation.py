@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import torch
 
-from dp_lessons.diagnosis.compare import gradient_gaps
+from dp_lessons.diagnosis.compare import close, gradient_gaps
 from dp_lessons.diagnosis.data_parallel.causes import (
     arguments,
     crashes,
+    indices,
     mismatches,
     outputs,
     races,
@@ -17,12 +18,16 @@ from dp_lessons.diagnosis.data_parallel.causes import (
 from dp_lessons.diagnosis.data_parallel.causes.placement import placement_findings
 from dp_lessons.diagnosis.data_parallel.causes.state import StateComparison
 from dp_lessons.diagnosis.data_parallel.experiments.divergence import Divergence
-from dp_lessons.diagnosis.data_parallel.experiments.repairs import Repairs
+from dp_lessons.diagnosis.data_parallel.experiments.repairs import Repairs, SplitPlan
 from dp_lessons.diagnosis.data_parallel.experiments.runs import ParallelRun, Run
 from dp_lessons.diagnosis.data_parallel.experiments.series import Experiments
-from dp_lessons.diagnosis.findings import Finding
+from dp_lessons.diagnosis.findings import Finding, finding
+from dp_lessons.diagnosis.phrases import shown
 from dp_lessons.introspect.places import layers
 from dp_lessons.introspect.source_lines import error_site
+from dp_lessons.introspect.values import tensors_in
+
+_NOT_REPAIRED = ("whole-batch-indices", "unsplit-argument")
 
 
 class Investigation:
@@ -51,14 +56,21 @@ class Investigation:
     def findings(self) -> Iterator[Finding]:
         # Before any repair of the arguments, which would hide that they stay on one device.
         yield from placement_findings(self.subject.module, self.run)
-        while any(self.run.misfit) and (
-            self._widen() or self._evaluate_normalisers() or self._hand_out_differently()
-        ):
+        self._initialise_first()
+        while any(self.run.misfit) and (self._widen() or self._evaluate_normalisers()):
             pass
+        if any(self.run.misfit) and not self._find_indices():
+            while any(self.run.misfit) and (
+                self._hand_out_differently() or self._widen() or self._evaluate_normalisers()
+            ):
+                pass
         run, reference = self.run, self.reference
-        yield from self._found
-        yield from placement_findings(self.subject.module, run)
+        found = [*self._found, *placement_findings(self.subject.module, run)]
+        found += arguments.unopened(self.subject, run)
+        yield from found
         yield from replication.confirmed(self.experiments, run)
+        if any(run.misfit) and any(each.kind in _NOT_REPAIRED for each in found):
+            return  # what else differs would follow from that
         yield from outputs.gather_findings(reference, run)
         if run.error:
             yield from crashes.explain(self.experiments, run)
@@ -66,6 +78,7 @@ class Investigation:
         if run.distance:
             yield from mismatches.explain(self.experiments, run)
         if self.thorough:
+            yield from outputs.linked_outputs(reference, run)
             yield from self._compare_state()
             yield from self._compare_gradients()
             yield from races.race_findings(self.experiments, run)
@@ -88,6 +101,44 @@ class Investigation:
             return False
         run = self._try(wide)
         return run.distance < self.run.distance and self._adopt(run)
+
+    def _find_indices(self) -> bool:
+        given = tensors_in((self.subject.args, self.subject.kwargs))
+        if not self.run.distance or all(tensor.is_floating_point() for tensor in given):
+            return False
+        symptom = outputs.symptom(self.reference, self.run)
+        found = list(indices.whole_batch_indices(self.subject, self.experiments.logged, symptom))
+        self._found += found
+        return bool(found)
+
+    def _initialise_first(self) -> None:
+        """Call once on one device, if that does work on the weights which later calls do not."""
+        first, built_in = self.reference, self.reference.probes[0].normalised
+        kept = {path: change.after for path, change in self.run.changes.items()}
+        differing = [
+            path
+            for path, change in first.changes.items()
+            if change.place.registered and isinstance(change.before, torch.Tensor)
+            if path.rpartition(".")[0] not in built_in and path in self.run.call.writes
+            if not close(self.run.call.writes[path].values[0], change.after)
+        ]
+        if self.run.error or not differing or not self.thorough:
+            return
+        warm = replace(self.repairs, warm_up=True)
+        second = self.experiments.reference(warm)
+        once = [path for path in differing if path not in second.changes]
+        if second.error or not once or second.probes[0].calls >= first.probes[0].calls:
+            return
+        run, change = self._try(warm), first.changes[once[0]]
+        if run.distance < self.run.distance or change.place.kind == "parameter":
+            evidence = (
+                f"Only the first call sets `{once[0]}`: to {shown(change.after)} on one device, "
+                f"and to {shown(kept.get(once[0], change.before))} on {self.gpus} GPUs, where each "
+                "replica sees one shard. After one call on one device, it stays as it is."
+            )
+            site = next((d.step.site for d in self._divergences(self.repairs)), None)
+            self._found.append(finding("first-batch-initialisation", once[0], evidence, site))
+            self._adopt(run)
 
     def _divergences(self, repairs: Repairs) -> list[Divergence]:
         return mismatches.locate(self.experiments, self.gpus, repairs)
@@ -163,8 +214,17 @@ class Investigation:
                     symptom += (
                         f" `{divergence.step.name}` combines rows along dim {stock.call.dim}."
                     )
-        self._found += arguments.plan_findings(self.subject, best, stock, symptom, site)
+        found = list(arguments.plan_findings(self.subject, best, stock, symptom, site))
+        if plan.axis not in (None, stock.call.dim) and self._works_along(plan.axis or 0):
+            fix = f"Use `nn.DataParallel(model, dim={plan.axis})`, which gives one device's result."
+            found = [replace(f, fix=fix) if f.kind == "batch-axis" else f for f in found]
+        self._found += found
         return self._adopt(best)
+
+    def _works_along(self, dim: int) -> bool:
+        other = Experiments(replace(self.subject, dim=dim))
+        run = other.parallel(self.gpus, replace(self.repairs, plan=SplitPlan()))
+        return not run.error and all(found.how == "same" for found in run.matches.values())
 
     def _is_progress(self, run: ParallelRun) -> bool:
         """Whether to believe the obvious plan although another fault keeps the result wrong."""
@@ -208,7 +268,9 @@ class Investigation:
         wide = replace(self.repairs, double=True)
         if differ and run.gradients and not self.experiments.reference(wide).error:
             run, reference = self._try(wide, backward=True), self.experiments.reference(wide)
-        yield from outputs.gradient_findings(reference, run, compare and not reference.random)
+        yield from outputs.gradient_findings(
+            self.experiments, reference, run, compare and not reference.random
+        )
 
 
 def _shapes(run: Run) -> dict[str, object]:

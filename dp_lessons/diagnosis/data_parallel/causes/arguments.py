@@ -158,6 +158,18 @@ def was_split(subject: Subject, path: str, run: ParallelRun) -> str:
     return f"`{path}`, of shape {whole}, is cut along dim {subject.dim}{into}."
 
 
+def unopened(subject: Subject, run: ParallelRun) -> Iterator[Finding]:
+    """With no tensor to split, each replica gets every object, and repeats the whole batch."""
+    if subject.batch is None and any(found.how == "repeated" for found in run.matches.values()):
+        for path, value in parts_of(subject).items():
+            if not entries(value) and field_lengths(value):
+                evidence = (
+                    f"Scatter does not look inside `{path}` ({shown(value)}), so each of "
+                    f"{len(run.call.replicas)} replicas gets all of it, and returns the same."
+                )
+                yield finding("unsplit-argument", path, evidence)
+
+
 def _unsplit(path: str, value: Any, batch: int) -> str:
     if isinstance(value, int):
         return f"`{path}` is {value}, the size of the whole batch, on every replica."
@@ -173,7 +185,7 @@ def _pairwise(subject: Subject) -> list[str]:
     """Square matrices with a row and a column for each sample of another argument."""
     tensors = {p: v for p, v in parts_of(subject).items() if isinstance(v, torch.Tensor)}
     square = [path for path, value in tensors.items() if value.shape == (subject.batch,) * 2]
-    return square[len(square) == len(tensors) :]
+    return square[1:] if len(square) == len(tensors) else square  # one of them is the batch
 
 
 def suspects(subject: Subject) -> list[str]:

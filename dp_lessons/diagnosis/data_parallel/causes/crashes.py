@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from torch.nn.utils.rnn import PackedSequence
 
 from dp_lessons.diagnosis.data_parallel.causes.arguments import parts_of, suspects, was_split
 from dp_lessons.diagnosis.data_parallel.causes.outputs import symptom
+from dp_lessons.diagnosis.data_parallel.experiments.repairs import SplitPlan
 from dp_lessons.diagnosis.data_parallel.experiments.runs import ParallelRun, Subject
 from dp_lessons.diagnosis.data_parallel.experiments.series import Experiments
 from dp_lessons.diagnosis.findings import Finding, finding
@@ -29,8 +31,11 @@ def explain(experiments: Experiments, run: ParallelRun) -> Iterator[Finding]:
         return
     effect += " One device does the same when it is given that shard."
     if wrongly_cut := suspects(subject):
+        fix = "Passing it whole does not help. Do the step that uses it outside the wrapped module."
+        fix = "" if _gets_further(experiments, run, wrongly_cut) else fix
         for path in wrongly_cut:
-            yield finding("split-argument", path, f"{was_split(subject, path, run)} {effect}", site)
+            evidence = f"{was_split(subject, path, run)} {effect}"
+            yield finding("split-argument", path, evidence, site, fix=fix)
     elif holder := _holder_of_batch_size(run, subject.batch, site):
         cause = f"`{holder.path}` ({shown(holder.value)}) fits the whole batch of {subject.batch}."
         yield finding("shard-dependent", holder.path, f"{cause} {effect}", site)
@@ -40,6 +45,14 @@ def explain(experiments: Experiments, run: ParallelRun) -> Iterator[Finding]:
     else:
         cause = f"Shard {index} has {run.rows[index]} of the batch's {subject.batch} rows."
         yield finding("shard-dependent", "", f"{cause} {effect}", site)
+
+
+def _gets_further(experiments: Experiments, run: ParallelRun, paths: list[str]) -> bool:
+    """Whether the call gets past its failing line when these arguments are passed whole."""
+    plan = SplitPlan(experiments.subject.batch or 0, dict.fromkeys(paths, "whole"))
+    whole = experiments.parallel(run.gpus, replace(run.repairer.repairs, plan=plan))
+    before, after = ({error_site(e) for e in each.call.errors.values()} for each in (run, whole))
+    return before.isdisjoint(after)
 
 
 def _outside_forward(subject: Subject, run: ParallelRun, effect: str) -> Finding:

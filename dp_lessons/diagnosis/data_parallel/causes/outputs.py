@@ -1,22 +1,26 @@
 """Explain what gather made of the replicas' results, and what backward made of the gradients."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import permutations
 from typing import Any
 
 import torch
 from torch import nn
 
-from dp_lessons.diagnosis.compare import Match, dense, gap, gradient_gaps
+from dp_lessons.diagnosis.compare import Match, dense, gap, gradient_gaps, nodes, structure_gaps
 from dp_lessons.diagnosis.data_parallel.experiments.runs import ParallelRun, Run
+from dp_lessons.diagnosis.data_parallel.experiments.series import Experiments
 from dp_lessons.diagnosis.findings import Finding, finding
+from dp_lessons.diagnosis.kinds import Severity
 from dp_lessons.diagnosis.phrases import quote, shapes, shown
 from dp_lessons.introspect.source_lines import error_site
-from dp_lessons.introspect.values import describe
+from dp_lessons.introspect.values import describe, length
 from dp_lessons.render.wording import listing
 from dp_lessons.tracing.data_parallel.outputs import aligned, problem
 
 _MOST_OUTPUTS_PAIRED = 8
+_STOCK_GATHER = nn.DataParallel.gather
 
 
 def symptom(reference: Run, run: ParallelRun) -> str:
@@ -28,7 +32,7 @@ def symptom(reference: Run, run: ParallelRun) -> str:
     if run.error:
         return f"{where}, {run.call.stage} raises {quote(run.error)}."
     for path, found in run.matches.items():
-        if found.distance or (run.misfit[1] and found.how in ("repeated", "sum", "mean")):
+        if found.distance or (run.misfit.full_size and found.how in ("repeated", "sum", "mean")):
             return f"{where}, {difference(path, reference, run)}."
     if missed := [path for path in reference.changes if path not in run.changes]:
         return f"{where}, `{missed[0]}` is not updated."
@@ -67,34 +71,44 @@ def is_slight(reference: Run, run: ParallelRun) -> bool:
 def gather_findings(reference: Run, run: ParallelRun) -> Iterator[Finding]:
     if not run.call.results:
         return
-    dim = run.call.dim
-    if type(run.call.wrapped).gather is nn.DataParallel.gather or run.error:
-        for path, parts in aligned(run.call.results):
-            if found := _ungatherable(path, parts, dim):
-                yield found
+    returned = dict(aligned(run.call.results))
+    for path, error in run.repairer.refused.items():
+        if path not in run.resized and (
+            found := _refused(path, returned.get(path), error, run.call.dim)
+        ):
+            yield found
+    if not run.error and type(run.call.wrapped).gather is _STOCK_GATHER:
+        whole = not run.repairer.refused
+        expected = {path: x for path, x in reference.nodes.items() if whole or path in run.nodes}
+        for path, text in structure_gaps(run.nodes, expected):
+            # If the replicas' own tensors differ so, gather is not the cause.
+            joined = run.nodes.get(path), reference.nodes[path]
+            if path not in run.resized and not all(isinstance(x, torch.Tensor) for x in joined):
+                yield finding("ungatherable-output", path, f"After the gather, {text}.")
     for path in run.resized:
-        sizes = f"{len(run.parts)} items where one device returns {len(reference.outputs)}"
-        evidence = f"Gather joins `{path}` item by item, so you get {sizes}."
-        yield finding("ungatherable-output", path, evidence)
+        each, single = shapes(_at(run, path)), shown(reference.nodes.get(path))
+        evidence = (
+            f"Gather joins `{path}` item by item. The replicas return {each}; one device, {single}."
+        )
+        fix = "Return padded tensors with the batch on dim 0, and make the list after the gather."
+        yield finding("ungatherable-output", path, evidence, fix=fix)
     for path, matched in run.matches.items():
         if found := _misjoined(path, matched, reference, run):
             yield found
 
 
-def _ungatherable(path: str, parts: list[Any], dim: int) -> Finding | None:
-    trouble = problem(parts, dim)
+def _at(run: ParallelRun, path: str) -> list[Any]:
+    return [next((v for p, v, _ in nodes(part) if p == path), None) for part in run.call.results]
+
+
+def _refused(path: str, parts: list[Any] | None, error: Exception, dim: int) -> Finding | None:
+    trouble, raised = problem(parts, dim) if parts else None, f"gather raises {quote(error)}"
+    if trouble == "shapes":
+        return None  # why the shapes differ is a finding of its own
     if trouble == "cpu":
-        return finding(
-            "cpu-output", path, f"`{path}` is on the CPU; gather takes GPU tensors only."
-        )
-    if trouble == "structure":
-        evidence = f"The replicas return different things for `{path}`: {shapes(parts)}."
-        return finding("ungatherable-output", path, evidence)
-    if trouble == "not a tensor":
-        effect = "turns into nonsense" if isinstance(parts[0], str) else "cannot join"
-        evidence = f"`{path}` is of type {type(parts[0]).__name__}, which gather {effect}."
-        return finding("ungatherable-output", path, evidence)
-    return None
+        return finding("cpu-output", path, f"`{path}` is on the CPU, and {raised}.")
+    what = f"The replicas return {shapes(parts)} for" if parts else "For the container of"
+    return finding("ungatherable-output", path, f"{what} `{path}`, {'and ' * bool(parts)}{raised}.")
 
 
 def _misjoined(path: str, matched: Match, reference: Run, run: ParallelRun) -> Finding | None:
@@ -129,8 +143,17 @@ def _reduced(path: str, matched: Match, reference: Run, run: ParallelRun) -> Fin
         f"`{path}` is {shown(expected)} on one device, but {listing(map(shown, parts))} on "
         f"{len(parts)} GPUs, from shards of {listing(run.rows)} rows."
     )
-    if expected.dim() == 0 and expected.requires_grad:
-        evidence += " Gather makes a vector of these scalars, which `backward()` refuses."
+    gathered = run.outputs.get(path)
+    if isinstance(gathered, torch.Tensor) and expected.dim() == 0:
+        evidence += f" Gather makes a tensor of shape {tuple(gathered.shape)} of these scalars."
+    if matched.how == "sum" and (length(expected, run.call.dim) or 0) > 1:
+        evidence = (
+            f"`{path}` holds sums over the whole batch. The replicas return {shapes(parts)}, "
+            f"partial sums that add up to one device's {tuple(expected.shape)}, but gather puts "
+            "them one after another."
+        )
+        fix = "Add the replicas' parts up after the gather, or return rows and sum them there."
+        return finding("mixes-samples", path, evidence, fix=fix)
     if matched.how == "sum":
         evidence += " Their sum is the single-device value."
     elif matched.how == "mean" and len(set(run.rows)) > 1:
@@ -151,7 +174,9 @@ def _reduced(path: str, matched: Match, reference: Run, run: ParallelRun) -> Fin
     return finding("scalar-output", path, evidence, severity="note" if meant else None)
 
 
-def gradient_findings(reference: Run, run: ParallelRun, compare: bool) -> Iterator[Finding]:
+def gradient_findings(
+    experiments: Experiments, reference: Run, run: ParallelRun, compare: bool
+) -> Iterator[Finding]:
     if run.backward_error and not reference.backward_error:
         evidence = f"On {run.gpus} GPUs, backward raises {quote(run.backward_error)}."
         yield finding("unexplained", "backward", evidence, error_site(run.backward_error))
@@ -162,10 +187,15 @@ def gradient_findings(reference: Run, run: ParallelRun, compare: bool) -> Iterat
         is_parameter = isinstance(run.stand_ins.trainable.get(path), nn.Parameter)
         if expected is None and actual is not None and is_parameter and not dense(actual).any():
             evidence = f"`{path}.grad` is None on one device, and all zeros on {run.gpus} GPUs."
-            by_chance = reference.random  # as with layers that are dropped at random
-            yield finding(
-                "unused-parameter", path, evidence, severity="note" if by_chance else None
-            )
+            severity: Severity | None = (
+                "note" if reference.random else None
+            )  # layers may be dropped
+            if not experiments.subject.module.training:  # freezing it might break training
+                training = experiments.reference(replace(run.repairer.repairs, training=True))
+                if (training.gradients or {}).get(path) is not None:
+                    continue
+                severity = severity if training.gradients else "note"
+            yield finding("unused-parameter", path, evidence, severity=severity)
     if compare and (gaps := gradient_gaps(run.gradients, reference.gradients)):
         path = max(gaps, key=gaps.__getitem__)
         others = f", and {len(gaps) - 1} more differ too" if len(gaps) > 1 else ""
@@ -176,7 +206,7 @@ def gradient_findings(reference: Run, run: ParallelRun, compare: bool) -> Iterat
         yield finding("unexplained", path, evidence)
 
 
-def linked_outputs(reference: Run) -> Iterator[Finding]:
+def linked_outputs(reference: Run, run: ParallelRun) -> Iterator[Finding]:
     """Note one pair of outputs of which the first is computed from the second."""
     outputs = {
         path: value
@@ -186,20 +216,27 @@ def linked_outputs(reference: Run) -> Iterator[Finding]:
     if len(outputs) < 2:
         return
     paths = list(outputs)[:_MOST_OUTPUTS_PAIRED]
-    upstream = {path: _upstream(outputs[path]) for path in paths}
+    upstream = {path: _upstream(outputs[path].grad_fn) for path in paths}
     for later, earlier in permutations(paths, 2):
-        if outputs[earlier].grad_fn in upstream[later]:
+        first, second = (
+            getattr(run.outputs.get(path), "grad_fn", None) for path in (earlier, later)
+        )
+        if (
+            outputs[earlier].grad_fn in upstream[later]
+            and second
+            and first not in _upstream(second)
+        ):
             evidence = (
-                f"On one device, `{later}` is computed from `{earlier}`. Gather copies each "
-                "separately, so `autograd.grad` between the two raises that one was not used."
+                f"On one device, `{later}` is computed from `{earlier}`. After the gather, "
+                f"`{earlier}` is not in its graph."
             )
             yield finding("gradient-between-outputs", earlier, evidence)
             return
 
 
-def _upstream(tensor: torch.Tensor) -> set[Any]:
+def _upstream(last: Any) -> set[Any]:
     seen: set[Any] = set()
-    pending: list[Any] = [tensor.grad_fn]
+    pending: list[Any] = [last]
     while pending:
         for node, _ in pending.pop().next_functions:
             if node is not None and node not in seen:

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from dp_lessons.diagnosis.data_parallel.causes.outputs import symptom
+from dp_lessons.diagnosis.data_parallel.experiments.repairs import ALL
 from dp_lessons.diagnosis.data_parallel.experiments.runs import ParallelRun
 from dp_lessons.diagnosis.data_parallel.experiments.series import Experiments
 from dp_lessons.diagnosis.findings import Finding, finding
@@ -18,15 +19,20 @@ MOST_PROOFS = 24  # each takes a run
 
 def confirmed(experiments: Experiments, run: ParallelRun) -> Iterator[Finding]:
     repairs = run.repairer.repairs
+    proven = False
     for (kind, at), path in list(run.repairer.used.items())[:MOST_PROOFS]:
         broken = experiments.parallel(run.gpus, replace(repairs, off=(kind, at)))
         if broken.behaves_like(run):
             continue
-        errors = broken.call.errors
+        proven, errors = True, broken.call.errors
         site = at if isinstance(at, Site) else error_site(errors[min(errors)]) if errors else None
         effect = symptom(experiments.reference(repairs), broken)
         for where, cause, defined in _causes(experiments, kind, path, broken):
             yield finding(kind, where, f"{cause} {effect}", defined or site)
+    if len(run.repairer.used) > 1 and not proven:  # each may have stood in for another
+        broken = experiments.parallel(run.gpus, replace(repairs, off=ALL))
+        if not broken.behaves_like(run):
+            yield finding("unexplained", "", symptom(experiments.reference(repairs), broken))
 
 
 def _causes(
@@ -55,6 +61,9 @@ def _causes(
             yield holder, f"A replica's `{owner}` is a new plain tensor, without `.{path}`.", None
     elif kind == "empty-parameters":
         yield path, f"A replica holds its weights as plain tensors, so `{path}` lists none.", None
+    elif kind == "wrapped-twice":
+        inner = f"`{path}`" if path else "The wrapped module"
+        yield path, f"{inner} is itself a DataParallel, and the call works without it.", None
     elif kind == "scalar-argument":
         yield path, f"`{path}` has no dim {call.dim} to be cut along.", None
     elif kind == "short-batch":
@@ -73,8 +82,5 @@ def batch_statistics(paths: list[str], site: Site | None) -> Finding:
     """One note for all the layers that normalise over the batch."""
     first = f"`{paths[0]}`" if paths[0] else "The module"
     who = f"{first} and {count(len(paths) - 1, 'more layer')} use" if paths[1:] else f"{first} uses"
-    evidence = (
-        f"{who} the mean and variance of the batch. Each replica computes them from its own shard, "
-        "so outputs differ from one device's, and running statistics follow replica 0's shard."
-    )
+    evidence = f"{who} the mean and variance of the batch, and each replica has only its own shard."
     return finding("batch-statistics", paths[0], evidence, site)

@@ -39,14 +39,18 @@ class StateComparison:
         for path, change in reference.changes.items():
             write = run.call.writes.get(path)
             if write and path not in run.changes and write.values[0] is not UNSET:
-                if not self._is_scratch(path):
+                if self._is_scratch(path):
+                    self.experiments.harmless.add(path)
+                else:
                     yield self._lost(path, change)
             elif change.place.registered and isinstance(change.after, torch.Tensor):
                 yield from self._in_place(path, change)
             elif run.call.writes.get(path) or not _is_covered(change, shared):
                 yield self._lost(path, change)
         for path, changes in shared.items():
-            yield from self._shared(path, changes, alone.get(path, []))
+            found = list(self._shared(path, changes, alone.get(path, [])))
+            self.experiments.harmless.update([] if found else [path])
+            yield from found
         yield from self._arguments()
 
     def _arguments(self) -> Iterator[Finding]:
@@ -121,7 +125,27 @@ class StateComparison:
             f"One call on one device takes `{path}` from {shown(change.before)} to "
             f"{shown(change.after)}. On {self.run.gpus} GPUs it stays {shown(change.before)}."
         )
+        if self._is_constant(path, change):
+            evidence += (
+                " Each replica works the same value out again, and two calls' results agree."
+            )
+            fix = "Nothing needs to change. To save the work, fill it in `__init__`."
+            return finding("lost-write", path, evidence, site, "note", fix)
         return finding("lost-write", path, evidence, site)
+
+    def _is_constant(self, path: str, change: Change) -> bool:
+        """Whether this is a cache, filled once from nothing in the data and nothing random."""
+        write, first = self.run.call.writes.get(path), self.reference
+        if write is None or not all(close(value, change.after) for value in write.values):
+            return False
+        # A flag may guard other work, which would then be done again on every call.
+        weights = any(other.place.kind == "parameter" for other in first.changes.values())
+        if isinstance(change.after, bool) or weights or first.random:
+            return False
+        alone, parallel = self._second_calls
+        draws = alone.probes[0].fixed_random.draws == 2 * first.probes[0].fixed_random.draws
+        once = path not in alone.changes and path not in alone.assigned_at
+        return once and draws and not parallel.distance
 
     def _in_place(self, path: str, change: Change) -> Iterator[Finding]:
         ours = self.run.changes.get(path)
@@ -130,6 +154,7 @@ class StateComparison:
         if owner in self.reference.probes[0].normalised and path not in self.reference.assigned_at:
             return  # covered by the note on batch statistics
         if close(after, change.after) or _is_noise(after, change.after):
+            self.experiments.harmless.update([path] * _is_noise(after, change.after))
             return
         evidence = (
             f"One call takes `{path}` from {shown(change.before)} to {shown(change.after)} on one "

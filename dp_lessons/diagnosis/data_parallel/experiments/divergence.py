@@ -52,7 +52,7 @@ def _follow(
     @cache
     def is_wrong(step: Operation) -> bool:
         twin = twin_of[step]
-        pairs = zip(step.results, twin.results, strict=False) if twin else None
+        pairs = zip(step.values, twin.values, strict=False) if twin else None
         return pairs is None or not all(_agrees(ours, theirs, rows) for ours, theirs in pairs)
 
     pending, seen = [(step, True) for step in last if is_wrong(step)], set(last)

@@ -51,7 +51,7 @@ def _fix(name: str, given: dict[str, Any], result: Any) -> bool:
     elif name in ("randint", "random"):
         result.fill_(given.get("low", given.get("from", 0)))
     elif name == "randperm":
-        result.copy_(result.sort().values)
+        result.copy_(result.sort(descending=True).values)  # not the identity, which mixes nothing
     elif name == "multinomial" and given["num_samples"] <= given["self"].size(-1):
         result.copy_(given["self"].topk(given["num_samples"]).indices)
     else:

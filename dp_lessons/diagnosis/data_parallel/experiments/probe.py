@@ -4,11 +4,12 @@ It lets forward carry on past a misplaced tensor, so that one run shows every su
 swaps batch normalisation for a per-sample one, so that whatever still differs is something else.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, MutableMapping
 from dataclasses import dataclass
 from functools import partial
 from types import FunctionType
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 
 from dp_lessons.diagnosis.data_parallel.experiments.fixed_random import FixedRandom
 from dp_lessons.introspect.places import Place, layers
+from dp_lessons.introspect.snapshots import attributes, frozen
 from dp_lessons.introspect.source_lines import Site, current_site, is_tool, model_frames
 from dp_lessons.introspect.values import map_tensors, tensors_in
 from dp_lessons.tracing.data_parallel.device_watch import (
@@ -28,6 +30,7 @@ from dp_lessons.tracing.data_parallel.device_watch import (
 )
 
 _FUNCTIONAL = ("input", "running_mean", "running_var", "weight", "bias", "training")
+Weights = MutableMapping[int, torch.Tensor]  # by id: weights, and what is made of them alone
 _NATIVE = ("input", "weight", "bias", "running_mean", "running_var", "training")
 
 
@@ -42,22 +45,32 @@ class Operation:
     sources: list["Operation | None"]  # the step that last wrote each operand
     numbers: list[Any]  # the arguments that are plain numbers
     results: list[torch.Tensor]
+    values: list[torch.Tensor]  # copies, which later changes in place do not reach
+    indexed_axis: int  # for `x[...]`, where its first tensor index stands
     foreign: bool  # it drew free random numbers, or took data from NumPy
 
 
-def _batch_norm_operands(func: Any, args: Any, kwargs: Any) -> dict[str, Any] | None:
+def _batch_norm_operands(
+    func: Any, args: Any, kwargs: Any, weights: Weights
+) -> dict[str, Any] | None:
     """The arguments by name, if this call normalises with the statistics of the batch."""
     if op_name(func) != "batch_norm":
         return None
     names = _FUNCTIONAL if isinstance(func, FunctionType) else _NATIVE
     given = dict(zip(names, args, strict=False)) | kwargs
-    return given if given.get("training") else None
+    return given if given.get("training") and id(given["input"]) not in weights else None
+
+
+def _follow_weights(weights: Weights, args: Any, kwargs: Any, result: Any) -> None:
+    operands = [id(tensor) in weights for tensor in tensors_in((args, kwargs))]
+    if operands and all(operands):
+        weights.update((id(tensor), tensor) for tensor in tensors_in(result))
 
 
 def _per_sample_norm(func: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
     with torch.no_grad():  # the real call still raises what it would, and updates its buffers
         dtype = func(*args, **kwargs).dtype
-    given = _batch_norm_operands(func, args, kwargs) or {}
+    given = _batch_norm_operands(func, args, kwargs, {}) or {}
     x = given["input"]
     weight, bias = map_tensors(lambda t: t.to(x.dtype), (given.get("weight"), given.get("bias")))
     if x.shape[1:].numel() >= 8:
@@ -69,13 +82,19 @@ def _per_sample_norm(func: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
 class Recomputing(TorchFunctionMode):
     """For backward: a checkpointed block must be recomputed the way `Probe` ran it."""
 
+    def __init__(self, probes: Iterable["Probe"]) -> None:
+        super().__init__()
+        self._weights = {key: value for probe in probes for key, value in probe.weights.items()}
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _batch_norm_operands(func, args, kwargs or {}):
-            return _per_sample_norm(func, *args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if _batch_norm_operands(func, args, kwargs, self._weights):
+            return _per_sample_norm(func, *args, **kwargs)
         if func is torch.autograd.backward:
             with self:  # a mode is off inside the call that it handles
-                return redispatch_function(func, types, args, kwargs or {})
-        return func(*args, **(kwargs or {}))
+                return redispatch_function(func, types, args, kwargs)
+        _follow_weights(self._weights, args, kwargs, result := func(*args, **kwargs))
+        return result
 
 
 class Probe(DeviceWatch):
@@ -92,6 +111,9 @@ class Probe(DeviceWatch):
         super().__init__(replica, torch.device("cuda", torch.cuda.current_device()), places)
         self.fixed_random = FixedRandom()
         self.normalised: dict[str, Site | None] = {}  # the layers that used batch statistics
+        held = (value for value in attributes(module).values() if isinstance(value, torch.Tensor))
+        self.weights: Weights = WeakValueDictionary({id(tensor): tensor for tensor in held})
+        self.calls = 0
         self.steps: list[Operation] = []
         self.writer: dict[int, Operation] = {}
         self._layers = {id(layer): path for path, layer in layers(module).items()}
@@ -99,10 +121,12 @@ class Probe(DeviceWatch):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, run, free_draws = kwargs or {}, func, self.fixed_random.free_draws
-        if _batch_norm_operands(func, args, kwargs):
+        self.calls += 1
+        if _batch_norm_operands(func, args, kwargs, self.weights):
             self.normalised.setdefault(self._running_layer(), current_site())
             run = partial(_per_sample_norm, func)
         result = super().__torch_function__(run, types, args, kwargs)
+        _follow_weights(self.weights, args, kwargs, result)
         if self._logged:
             self._log(func, args, kwargs, result, self.fixed_random.free_draws > free_draws)
         if self._after_each:
@@ -142,6 +166,7 @@ class Probe(DeviceWatch):
         if not results:
             return
         operands = list(tensors_in((args, kwargs)))
+        index = args[1] if len(args) > 1 and isinstance(args[1], tuple) else ()
         step = Operation(
             op_name(func),
             current_site(),
@@ -150,6 +175,8 @@ class Probe(DeviceWatch):
             [self.writer.get(id(operand)) for operand in operands],
             [value for value in (*args, *kwargs.values()) if isinstance(value, int | float)],
             results,
+            [frozen(result) for result in results],
+            next((at for at, part in enumerate(index) if isinstance(part, torch.Tensor)), 0),
             random or any(isinstance(value, np.ndarray) for value in args),
         )
         self.steps.append(step)

@@ -37,6 +37,7 @@ LISTINGS = tuple(
 Share = int | Literal["whole", "samples"]
 # The kind of finding that a repair is for, and the line or else the path at which it applies.
 RepairKey = tuple[str, Site | str]
+ALL: RepairKey = ("", "")
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ class Repairs:
     off: RepairKey | None = None
     plan: SplitPlan = field(default_factory=SplitPlan)
     evaluating: frozenset[str] = frozenset()  # layers put in eval mode
+    training: bool = False  # every layer put in training mode
+    warm_up: bool = False  # after one call on one device
     double: bool = False
     watch_weights: bool = True
 
@@ -73,10 +76,11 @@ class Repairer:
         self.wrapper, self.module, self.repairs = wrapper, wrapper.module, repairs
         self.used: dict[RepairKey, str] = {}
         self._undo = ExitStack()
-        self.flattened = False  # whether gather was given a flat dict of the good outputs
+        self.joined: dict[str, Any] = {}  # what gather made of each output alone, if it raised
+        self.refused: dict[str, Exception] = {}  # what gather raised, by the output that caused it
 
     def use(self, kind: str, path: str, site: Site | None = None) -> bool:
-        if self.repairs.off == (kind, site or path):
+        if self.repairs.off in (ALL, (kind, site or path)):
             return False
         self.used.setdefault((kind, site or path), path)
         return True
@@ -155,11 +159,19 @@ class Repairer:
                         setattr(own, attribute, on_device(torch.device("cuda", index), value))
 
     def _gather(self, gather: Callable[..., Any], outputs: list[Any], device: Any) -> Any:
+        """The real gather. If that raises, find out on what, and gather the rest as a flat dict."""
         dim = self.wrapper.dim
-        faulty = any(problem(parts, dim) not in (None, "scalars") for _, parts in aligned(outputs))
-        if type(self.wrapper).gather is not nn.DataParallel.gather or not (faulty or dim):
+        try:
             return gather(outputs, device)
-        self.flattened = True
+        except Exception as error:
+            if type(self.wrapper).gather is not nn.DataParallel.gather:
+                raise
+            for path, parts in aligned(outputs):
+                try:
+                    self.joined[path] = gather(parts, device)
+                except Exception as own:
+                    self.refused[path] = own
+            self.refused = self.refused or {"output": error}
         flat = [dict(opened(on_device(torch.device("cuda", 0), output))) for output in outputs]
         good = [
             path
@@ -178,13 +190,14 @@ class _Listing:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         method = partial(getattr(type(self.layer), self.name), self.layer, *args, **kwargs)
+        parts = list(layers(self.layer).values())
         shown = "state_dict()" if self.name == "state_dict" else "parameters()"
         if not self.repairer.use("empty-parameters", join(self.path, shown), current_site()):
-            return method()
+            parts = []
         with ExitStack() as stack:
-            for part in layers(self.layer).values():
+            for part in parts:
                 stack.enter_context(parameters_exposed(part))
-            listed = method()
+            listed = method()  # at once: a generator would meet this repair again on another line
             return iter(list(listed)) if isinstance(listed, Iterator) else listed
 
 

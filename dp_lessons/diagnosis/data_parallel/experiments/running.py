@@ -1,7 +1,9 @@
 """Run the module once, on one device or under the real DataParallel, and keep what happened."""
 
+import inspect
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -10,10 +12,15 @@ import torch
 from torch import nn
 
 from dp_lessons import gpus as devices
-from dp_lessons.diagnosis.compare import match_all, opened
+from dp_lessons.diagnosis.compare import match_all, nodes, opened
 from dp_lessons.diagnosis.data_parallel.experiments.fixed_random import FixedRandom
 from dp_lessons.diagnosis.data_parallel.experiments.probe import Probe, Recomputing
-from dp_lessons.diagnosis.data_parallel.experiments.repairs import Repairer, Repairs, chunk_sizes
+from dp_lessons.diagnosis.data_parallel.experiments.repairs import (
+    ALL,
+    Repairer,
+    Repairs,
+    chunk_sizes,
+)
 from dp_lessons.diagnosis.data_parallel.experiments.runs import ParallelRun, Run, Subject
 from dp_lessons.diagnosis.data_parallel.experiments.stand_ins import (
     StandInCall,
@@ -24,7 +31,7 @@ from dp_lessons.diagnosis.data_parallel.experiments.stand_ins import (
 from dp_lessons.gpus.patches.replicas import scheduled_replicas
 from dp_lessons.introspect.places import join, layers, reachable
 from dp_lessons.introspect.snapshots import Snapshot
-from dp_lessons.introspect.source_lines import call_model, current_site
+from dp_lessons.introspect.source_lines import call_model, current_site, is_users, site
 from dp_lessons.introspect.values import has_numbers, named_arguments, tensors_in
 from dp_lessons.tracing.data_parallel.observer import Call
 from dp_lessons.tracing.data_parallel.outputs import aligned, problem
@@ -38,12 +45,49 @@ def prepared(subject: Subject, gpus: int, repairs: Repairs) -> Iterator[StandInC
         devices.using_gpus(gpus),
         torch.cuda.device(0),
     ):
-        subject.wrapper.device_ids, subject.wrapper.output_device = list(range(gpus)), 0
-        subject.wrapper.src_device_obj, subject.wrapper.dim = torch.device("cuda", 0), subject.dim
+        _spread(subject.wrapper, list(range(gpus)), subject.dim)
         for path, layer in layers(subject.module).items():
-            if path in repairs.evaluating:
-                layer.training = False
+            layer.training = (layer.training or repairs.training) and path not in repairs.evaluating
+            if isinstance(layer, nn.DataParallel):  # with no devices, it just calls its module
+                own = [index for index in layer.device_ids or range(gpus) if index < gpus]
+                is_on = gpus > 1 and repairs.off in (ALL, ("wrapped-twice", path))
+                _spread(layer, own if is_on else [], getattr(layer, "dim", 0))
         yield stand_ins
+
+
+def _spread(wrapper: nn.DataParallel, ids: list[int], dim: int) -> None:
+    wrapper.device_ids, wrapper.output_device, wrapper.dim = ids, min(ids, default=0), dim
+    wrapper.src_device_obj = torch.device("cuda", wrapper.output_device)
+
+
+def untouched(
+    subject: Subject, gpus: int, double: bool, tracked: dict[str, torch.Size], seed: int = 0
+) -> Run:
+    """Call the wrapper, or with 0 `gpus` the module, with no probe and no repair.
+
+    Backward starts from those outputs that have the shape that is given in `tracked`.
+    """
+    with prepared(subject, gpus or 1, Repairs(ALL, double=double)) as stand_ins:
+        torch.manual_seed(seed)
+        run, before, states = Run(stand_ins), Snapshot(subject.module), _all_states(stand_ins)
+        try:
+            with scheduled_replicas(overlap=False):
+                called = subject.wrapper if gpus else subject.module
+                _keep_result(run, call_model(called, stand_ins.args, stand_ins.kwargs))
+        except Exception as error:
+            run.error = error
+            return run
+        changes = before.changes().items()
+        run.changes = {path: c for path, c in changes if not isinstance(c.after, nn.Module)}
+        run.random = _all_states(stand_ins) != states
+        shapes = {path: getattr(run.outputs.get(path), "shape", None) for path in sorted(tracked)}
+        _backward(run, {p: run.outputs[p] for p, shape in shapes.items() if shape == tracked[p]})
+    return run
+
+
+def _keep_result(run: Run, result: Any) -> None:
+    run.outputs = dict(opened(result))
+    run.nodes = {path: value for path, value, _ in nodes(result)}
 
 
 def on_one_device(
@@ -56,17 +100,20 @@ def on_one_device(
         probe = Probe(0, module, lambda: reachable(module, stand_ins.args, stand_ins.kwargs), log)
         run.probes[0] = probe
         try:
-            _initialise_lazy_layers(module, stand_ins)
+            if repairs.warm_up or _lazy_layer(module) is not None:
+                _warm_up(module, stand_ins)
             for _ in range(calls):
                 run.assigned_at.clear()
                 given = _snapshot_of_arguments(module, stand_ins)
                 before = Snapshot(module)
-                with _noting_assignments(module, run), probe.fixed_random, probe:
+                returning = _noting_return(module.forward, run) if log else nullcontext()
+                with _noting_assignments(module, run), probe.fixed_random, probe, returning:
                     result = call_model(module, stand_ins.args, stand_ins.kwargs)
         except Exception as error:
             run.error = error
             return run
-        run.outputs, run.changes = dict(opened(result)), before.changes()
+        _keep_result(run, result)
+        run.changes = before.changes()
         run.argument_changes = given.changes()
         run.random = probe.fixed_random.free_draws > 0 or repr(_states(stand_ins)) != repr(states)
         if backward:
@@ -89,8 +136,11 @@ def in_parallel(
     with prepared(subject, gpus, repairs) as stand_ins:
         repairer, states = Repairer(subject.wrapper, repairs), _states(stand_ins)
         lazy = _lazy_layer(subject.module)
-        if lazy is not None and repairer.use("created-in-forward", lazy):
-            _initialise_lazy_layers(subject.module, stand_ins)
+        if repairs.warm_up or (lazy is not None and repairer.use("created-in-forward", lazy)):
+            _warm_up(subject.module, stand_ins)
+        for path, layer in layers(subject.module).items():
+            if isinstance(layer, nn.DataParallel):
+                repairer.use("wrapped-twice", path)
         probes: dict[int, Probe] = {}
 
         @contextmanager
@@ -128,6 +178,11 @@ def _states(stand_ins: StandInCall) -> list[Any]:
     return [generator_state(generator) for generator in stand_ins.generators]
 
 
+def _all_states(stand_ins: StandInCall) -> str:
+    ours = torch.get_rng_state(), torch.cuda.get_rng_state()
+    return repr([_states(stand_ins), [state.numpy().tobytes() for state in ours]])
+
+
 def _snapshot_of_arguments(module: nn.Module, stand_ins: StandInCall) -> Snapshot:
     return Snapshot(SimpleNamespace(**named_arguments(module, stand_ins.args, stand_ins.kwargs)))
 
@@ -137,11 +192,10 @@ def _lazy_layer(module: nn.Module) -> str | None:
     return next((path for path, layer in layers(module).items() if isinstance(layer, lazy)), None)
 
 
-def _initialise_lazy_layers(module: nn.Module, stand_ins: StandInCall) -> None:
-    if _lazy_layer(module) is not None:
-        with torch.random.fork_rng([0]), torch.no_grad(), Probe(0, module, list):
-            torch.manual_seed(0)
-            call_model(module, stand_ins.args, stand_ins.kwargs)
+def _warm_up(module: nn.Module, stand_ins: StandInCall) -> None:
+    with torch.random.fork_rng([0]), torch.no_grad(), Probe(0, module, list):
+        torch.manual_seed(0)
+        call_model(module, stand_ins.args, stand_ins.kwargs)
 
 
 @contextmanager
@@ -162,6 +216,22 @@ def _noting_assignments(module: nn.Module, run: Run) -> Iterator[None]:
         nn.Module.__setattr__ = assign  # type: ignore[method-assign]
 
 
+@contextmanager
+def _noting_return(forward: Any, run: Run) -> Iterator[None]:
+    code: Any = getattr(inspect.unwrap(forward), "__code__", None)
+    before = sys.getprofile()
+
+    def note(frame: Any, event: str, _: Any) -> None:
+        if event == "return" and frame.f_code is code and is_users(frame.f_code.co_filename):
+            run.return_site = site(frame.f_code.co_filename, frame.f_lineno)
+
+    sys.setprofile(note)
+    try:
+        yield
+    finally:
+        sys.setprofile(before)
+
+
 def _rows(subject: Subject, call: Call, repairs: Repairs, gpus: int) -> list[int]:
     if repairs.plan.shares:
         return chunk_sizes(repairs.plan.batch, gpus)
@@ -171,15 +241,22 @@ def _rows(subject: Subject, call: Call, repairs: Repairs, gpus: int) -> list[int
 
 def _match_outputs(run: ParallelRun, reference: Run) -> None:
     call = run.call
-    run.outputs = call.output if run.repairer.flattened else dict(opened(call.output))
+    _keep_result(run, call.output)
+    if run.repairer.refused:
+        run.outputs, run.nodes = call.output, run.repairer.joined
     returned = [dict(opened(result)) for result in call.results]
     for path in returned[0] if returned else ():
         run.parts[path] = [leaves.get(path) for leaves in returned]
     leaves = aligned(call.results) if call.results else ()
     unlike = tuple(path for path, parts in leaves if problem(parts, call.dim) == "structure")
     if not unlike and type(call.wrapped).gather is nn.DataParallel.gather and returned:
-        odd = reference.outputs.keys() ^ run.parts.keys()
-        run.resized = {path.rpartition("[")[0] for path in odd if path.endswith("]")}
+        first = {path: value for path, value, _ in nodes(call.results[0])}
+        run.resized = {
+            path
+            for path, whole in reference.nodes.items()
+            if isinstance(whole, list | tuple) and isinstance(first.get(path), list | tuple)
+            if len(whole) != len(first[path])
+        }
         unlike = tuple(run.resized)
     expected = {
         path: value for path, value in reference.outputs.items() if not path.startswith(unlike)
@@ -200,7 +277,7 @@ def _backward(run: Run, outputs: dict[str, Any]) -> None:
                 gradients.append(weights.view(tensor.shape).to(tensor.device, tensor.dtype))
     try:
         if tensors:
-            with FixedRandom(), Recomputing():
+            with FixedRandom(), Recomputing(run.probes.values()) if run.probes else nullcontext():
                 torch.autograd.backward(tensors, gradients)
     except Exception as error:
         run.backward_error = error

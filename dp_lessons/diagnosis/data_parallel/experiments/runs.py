@@ -1,7 +1,7 @@
 """The call under diagnosis, and what is kept of one run of it."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -16,6 +16,13 @@ from dp_lessons.introspect.values import length, tensors_in
 from dp_lessons.tracing.data_parallel.observer import Call
 
 CRASHED = 1_000_000  # the distance of a run that raised
+
+
+class Misfit(NamedTuple):
+    """How badly a run fits the single-device one. Less is better."""
+
+    distance: int
+    full_size: int  # arrays that came back at full size from every replica
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,8 @@ class Run:
     error: Exception | None = None
     backward_error: Exception | None = None
     outputs: dict[str, Any] = field(default_factory=dict)
+    nodes: dict[str, Any] = field(default_factory=dict)  # the outputs, and their containers
+    return_site: Site | None = None  # only in a logged run
     gradients: dict[str, torch.Tensor | None] | None = None
     changes: dict[str, Change] = field(default_factory=dict)
     argument_changes: dict[str, Change] = field(default_factory=dict)
@@ -71,12 +80,11 @@ class ParallelRun(Run):
         return CRASHED if self.error else sum(found.distance for found in self.matches.values())
 
     @property
-    def misfit(self) -> tuple[int, int]:
-        """The distance, then how many arrays came back at full size from every replica."""
+    def misfit(self) -> Misfit:
         arrays = (
             m for m in self.matches.values() if m.rebuilt is not None and m.rebuilt.numel() > 1
         )
-        return self.distance, sum(found.how in ("repeated", "sum", "mean") for found in arrays)
+        return Misfit(self.distance, sum(m.how in ("repeated", "sum", "mean") for m in arrays))
 
     def behaves_like(self, other: "ParallelRun") -> bool:
         if self.error or other.error:

@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from torch import nn
@@ -16,14 +16,19 @@ from dp_lessons.tracing.data_parallel.observer import overriding
 class Experiments:
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
+        self.harmless: set[str] = set()  # state that differs, and was shown not to matter
         self._references: dict[object, Run] = {}
 
     def reference(self, repairs: Repairs) -> Run:
         """Forward and backward on one device, under the conditions that concern one device."""
-        key = repairs.evaluating, repairs.double
+        key = repairs.evaluating, repairs.double, repairs.training, repairs.warm_up
         if key not in self._references:
             self._references[key] = self.alone(repairs, backward=True)
         return self._references[key]
+
+    @cached_property
+    def logged(self) -> Run:
+        return self.alone(Repairs(), log=True)
 
     def alone(self, repairs: Repairs, **options: Any) -> Run:
         return on_one_device(self.subject, repairs, **options)

@@ -1,0 +1,56 @@
+"""Finds an argument that holds row numbers of the whole batch."""
+
+from collections.abc import Iterator
+
+import torch
+
+from dp_lessons.diagnosis.data_parallel.causes.arguments import parts_of
+from dp_lessons.diagnosis.data_parallel.experiments.probe import Operation
+from dp_lessons.diagnosis.data_parallel.experiments.runs import Run, Subject
+from dp_lessons.diagnosis.findings import Finding, finding
+from dp_lessons.introspect.values import argument_leaves, length
+
+_BY_ROW = ("getitem", "setitem", "embedding", "index_put")
+_ALONG_A_DIM = ("index_select", "gather", "take_along_dim", "index_add", "index_copy", "index_fill")
+# These pass indices on with their values unchanged.
+_CARRYING = (
+    *("getitem", "unbind", "view", "reshape", "flatten", "squeeze", "unsqueeze", "expand", "t"),
+    *("expand_as", "repeat", "transpose", "get", "to", "long", "contiguous", "clone"),
+)
+
+
+def whole_batch_indices(subject: Subject, logged: Run, symptom: str) -> Iterator[Finding]:
+    """`logged` is a run on one device. The argument must pick rows of a tensor that is split."""
+    given = argument_leaves(subject.module, logged.stand_ins.args, logged.stand_ins.kwargs)
+    split = {id(value): path for path, value in given.items() if length(value, subject.dim)}
+    origins: dict[int, set[str]] = {key: {path} for key, path in split.items()}
+    for step in logged.probes[0].steps:
+        made_from = set().union(*(origins.get(id(operand), ()) for operand in step.operands))
+        if made_from and (path := _picks_rows(step, subject, split, origins)):
+            rows = step.operands[0].size(subject.dim)
+            evidence = (
+                f"`{path}` picks among all {rows} rows, by numbers up to {int(given[path].max())}, "
+                f"but each replica's rows start again at 0. {symptom}"
+            )
+            yield finding("whole-batch-indices", path, evidence, step.site)
+        origins |= {id(result): made_from for result in step.results if id(result) not in split}
+
+
+def _picks_rows(
+    step: Operation, subject: Subject, split: dict[int, str], origins: dict[int, set[str]]
+) -> str | None:
+    name = step.name.strip("_")
+    along = step.numbers[:1] if name in _ALONG_A_DIM or name.startswith("scatter") else None
+    if len(step.operands) < 2 or not step.operands[0].dim():
+        return None
+    at = int(name != "embedding")
+    index, source, table = step.operands[at], step.sources[at], step.operands[1 - at]
+    axis = along[0] % table.dim() if along else step.indexed_axis if name in _BY_ROW else None
+    if axis != subject.dim or index.dtype not in (torch.int64, torch.int32):
+        return None
+    while id(index) not in split and source and source.name.strip("_") in _CARRYING:
+        index, source = source.operands[0], source.sources[0]
+    path, parts = split.get(id(index)), parts_of(subject)
+    rows = {length(parts[other], axis) for other in origins.get(id(table), set()) - {path}}
+    is_batch = subject.batch in rows and table.size(axis) % (subject.batch or 1) == 0
+    return path if is_batch else None
