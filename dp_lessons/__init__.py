@@ -14,17 +14,6 @@ if TYPE_CHECKING:
     from dp_lessons.tracing import trace
     from dp_lessons.workspace import status
 
-__all__ = [
-    "diagnose",
-    "exercise",
-    "expect_error",
-    "launch",
-    "simulated_gpus",
-    "status",
-    "trace",
-    "use_gpus",
-]
-
 _HOMES = {
     "diagnose": "diagnosis",
     "exercise": "lessons",
@@ -35,6 +24,7 @@ _HOMES = {
     "trace": "tracing",
     "use_gpus": "gpus",
 }
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

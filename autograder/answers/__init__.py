@@ -4,7 +4,7 @@ Each lesson's module has `ANSWERS`, from exercise id to a list made with `wrong`
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from textwrap import dedent
 
@@ -19,37 +19,28 @@ class KnownAnswer:
     """`mistake` is the label that the check must give a wrong answer, if it has one for it."""
 
     name: str
-    source: str
-    right: bool
-    mistake: str | None
-
-
-@dataclass(frozen=True)
-class Draft:
-    """A whole answer cell, or replacements to make in the reference or the starter."""
-
-    name: str
-    text: str | Edits
+    text: str | Edits  # a whole answer cell, or replacements to make in the reference or starter
     from_starter: bool
     right: bool
     mistake: str | None = None
+    source: str = ""  # filled in by `known_answers`
 
 
-def wrong(name: str, mistake: str | None, text: str | Edits, starter: bool = False) -> Draft:
-    return Draft(name, text, starter, right=False, mistake=mistake)
+def wrong(name: str, mistake: str | None, text: str | Edits, starter: bool = False) -> KnownAnswer:
+    return KnownAnswer(name, text, starter, right=False, mistake=mistake)
 
 
-def right(name: str, text: str | Edits, starter: bool = False) -> Draft:
-    return Draft(name, text, starter, right=True)
+def right(name: str, text: str | Edits, starter: bool = False) -> KnownAnswer:
+    return KnownAnswer(name, text, starter, right=True)
 
 
 def known_answers(exercise_id: str) -> list[KnownAnswer]:
     """The first wrong answer is the most tempting one."""
     drafts = import_module(f"{__name__}.{lesson_stem(exercise_id)}").ANSWERS.get(exercise_id, [])
-    return [KnownAnswer(d.name, _source(exercise_id, d), d.right, d.mistake) for d in drafts]
+    return [replace(draft, source=_source(exercise_id, draft)) for draft in drafts]
 
 
-def _source(exercise_id: str, draft: Draft) -> str:
+def _source(exercise_id: str, draft: KnownAnswer) -> str:
     if isinstance(draft.text, str):
         return dedent(draft.text).strip()
     item = exercise(exercise_id)

@@ -147,9 +147,10 @@ class Results:
 
     @cached_property
     def latest(self) -> list[LessonInfo]:
-        """The lessons in which that run changed something."""
-        changed = {name for _, name, _ in self._changed_in(self.last_change)}
-        return [lesson for lesson in self.lessons if lesson.name in changed]
+        """The lessons that that run was mainly about, and not those of a little late work."""
+        changed = Counter(name for _, name, _ in self._changed_in(self.last_change))
+        most = max((changed[lesson.name] for lesson in self.lessons), default=0)
+        return [lesson for lesson in self.lessons if 2 * changed[lesson.name] > most]
 
     @property
     def uses_canvas(self) -> bool:
@@ -188,7 +189,7 @@ class Results:
         found = []
         for sheet in self.sheets:
             for todo, standing in _todos(sheet):
-                recent = todo.lesson in latest or standing
+                recent = standing or todo.lesson in latest or todo.version == str(self.last_change)
                 if not todo.lesson:
                     recent = sheet.student.seen_in >= self.last_change
                 if recent != earlier and (todo.pending or todo.digest not in settled):

@@ -1,14 +1,9 @@
 """`dp-lessons check [LESSON ...]`. Exits with 0 only if every check passes."""
 
 import argparse
-import textwrap
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from dp_lessons.time_limits import CELL_SECONDS
-
-if TYPE_CHECKING:
-    from dp_lessons.workspace.saved_notebook import VisibleResults
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,27 +25,6 @@ def run(args: argparse.Namespace) -> int:
     complete = []
     for path in paths:
         print(f"{path}, as last saved:", flush=True)
-        complete.append(_report(run_saved(path, args.timeout)))
+        complete.append(run_saved(path, args.timeout).show())
     print("Grading also tries other GPU counts, shapes and seeds.")
     return 0 if all(complete) else 1
-
-
-def _report(checked: "VisibleResults") -> bool:
-    earned = possible = 0
-    for item in checked.lesson.exercises:
-        if item.kind == "written":
-            print(f"  -/{item.points}  {item.title}: marked by your instructor")
-            continue
-        status, message = checked.results.get(item, ("missing", "Its check did not run."))
-        points = item.points if status == "passed" else 0
-        earned, possible = earned + points, possible + item.points
-        print(
-            f"  {points}/{item.points}  {item.title}"
-            + ": not attempted" * (status == "not_attempted")
-        )
-        if status in ("failed", "missing"):
-            print(textwrap.indent(message, " " * 7))
-    for problem in checked.problems:
-        print(f"  ! {problem}")
-    print(f"  {earned} of {possible} points from the visible checks\n")
-    return earned == possible

@@ -55,7 +55,7 @@ def is_starter(source: str, name: str, answer: Any) -> bool:
     defined: dict[str, Any] = {}
     try:
         exec(compile(source, "<starter>", "exec", dont_inherit=True), current, defined)
-    except Exception:  # the notebook's imports are missing or changed, so this is no fresh one
+    except Exception:  # the notebook's imports are missing or changed, so it has been edited
         return False
     return all(_shape(value) == _shape(current.get(key)) for key, value in defined.items())
 

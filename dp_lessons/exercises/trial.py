@@ -1,7 +1,6 @@
 """What a check is written with: inputs for one case, and assertions that explain themselves."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from dp_lessons.exercises.verdict import Case, Failure, Mistake
 from dp_lessons.exercises.watching import ReplicaForward, Watch
 from dp_lessons.introspect.values import tensors_in
+from dp_lessons.render.wording import clip
 
 NOT_PARALLEL = Mistake(
     "avoids DataParallel",
@@ -90,7 +90,10 @@ class Trial:
     ) -> None:
         """Compare tensors. `known` holds the values that the usual mistakes would give."""
         if not isinstance(actual, Tensor):
-            self.differs(name, actual, _Words(f"a tensor of shape {tuple(expected.shape)}"))
+            wanted = f"expected a tensor of shape {tuple(expected.shape)}"
+            raise Failure(
+                f"{name} was wrong", f"{name} was {show(actual)} {self.context}; {wanted}."
+            )
         self.equal(f"the shape of {name}", tuple(actual.shape), tuple(expected.shape), wrong_shape)
         if is_close(actual, expected, tolerance):
             return
@@ -178,20 +181,9 @@ def _gaps(actual: Tensor, expected: Tensor) -> Tensor:
     return (actual.double() - expected.double()).abs().nan_to_num(torch.inf)
 
 
-class _Words(str):
-    """Text that `show` leaves unquoted."""
-
-
-@functools.singledispatch
 def show(value: Any) -> str:
     """A value, short enough for one line."""
-    text = str(value) if isinstance(value, _Words) else repr(value)
-    return text if len(text) <= 200 else text[:200] + "..."
-
-
-@show.register
-def _(value: Tensor) -> str:
+    if not isinstance(value, Tensor):
+        return clip(repr(value), 200)
     numbers = [f"{number:.5g}" for number in value.detach().flatten()[:6].tolist()]
-    if value.dim() == 0:
-        return numbers[0]
-    return f"[{', '.join(numbers)}{', ...' if value.numel() > 6 else ''}]"
+    return f"[{', '.join(numbers)}{', ...' * (value.numel() > 6)}]" if value.dim() else numbers[0]

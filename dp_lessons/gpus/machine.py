@@ -27,6 +27,7 @@ class _ThreadState(threading.local):
     sharing = False  # storages are being handed to another process as what they are
     overlap = False  # whether the replicas that it starts overlap
     replicas: Any = None  # the schedule of those that it is starting
+    spread = 0  # how many numbers it has scattered and broadcast since its last replicas ran
     working_on = CPU  # the device of the operator that is running
 
     def __init__(self) -> None:

@@ -56,6 +56,11 @@ class Place:
         """The plain attribute or hook through which a registered layer reaches this place."""
         return next((place for place in self.route() if not place.registered), self)
 
+    @property
+    def opaque_holder(self) -> "Place":
+        """The first place on the route that scatter does not open."""
+        return next(p for p in self.route() if not isinstance(p.value, tuple | list | dict))
+
 
 def walk(root: Any, path: str = "", known: frozenset[int] = frozenset()) -> list[Place]:
     """Every place under `root`, registered ones first, not looking into the objects in `known`."""

@@ -39,18 +39,12 @@ def frozen(value: Any) -> Any:
 
 
 class Snapshot:
-    """The state that a module, or any other object, can reach: to compare with later.
+    """The state that a module, or any other object, can reach: to compare with later."""
 
-    Without `weights`, changes in place to parameters go unseen, which saves a copy of the model.
-    """
-
-    def __init__(self, root: Any, weights: bool = True) -> None:
-        self._root, self.weights = root, weights
-        self.places = walk(root)
-        self._copies = {
-            key: frozen(value) if weights or not isinstance(value, nn.Parameter) else value
-            for key, value in {id(place.value): place.value for place in self.places}.items()
-        }
+    def __init__(self, root: Any) -> None:
+        self._root, self.places = root, walk(root)
+        values = {id(place.value): place.value for place in self.places}
+        self._copies = {key: frozen(value) for key, value in values.items()}
         self.by_path = _by_path(self.places)
 
     def before(self, path: str) -> Any:
@@ -128,8 +122,7 @@ def _how_written(
     if old is not new:
         return "assigned" if isinstance(new, torch.Tensor) or not identical(old, new) else None
     place = original.by_path.get(path)
-    watched = place and place.registered and (original.weights or place.kind != "parameter")
-    if watched and isinstance(new, torch.Tensor):
+    if place and place.registered and isinstance(new, torch.Tensor):
         return None if identical(original.before(path), new) else "in place"
     return None
 

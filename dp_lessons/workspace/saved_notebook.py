@@ -1,6 +1,7 @@
 """Runs a saved notebook in a fresh kernel, to learn what its visible checks give."""
 
 import re
+import textwrap
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,25 @@ class VisibleResults:
     lesson: Lesson
     results: dict[Exercise, tuple[str, str]]
     problems: list[str]
+
+    def show(self) -> bool:
+        """Print the results, and return whether every check passed."""
+        earned = possible = 0
+        for item in self.lesson.exercises:
+            if item.kind == "written":
+                print(f"  -/{item.points}  {item.title}: marked by your instructor")
+                continue
+            status, message = self.results.get(item, ("missing", "Its check did not run."))
+            points = item.points if status == "passed" else 0
+            earned, possible = earned + points, possible + item.points
+            blank = ": not attempted" * (status == "not_attempted")
+            print(f"  {points}/{item.points}  {item.title}{blank}")
+            if status in ("failed", "missing"):
+                print(textwrap.indent(message, " " * 7))
+        for problem in self.problems:
+            print(f"  ! {problem}")
+        print(f"  {earned} of {possible} points from the visible checks\n")
+        return earned == possible
 
 
 class _OutOfTime(Exception):

@@ -227,3 +227,8 @@ def test_each_thread_has_its_own_current_device():
         with ThreadPoolExecutor(1) as pool:
             assert pool.submit(lambda: ones(1, 1).exp().device).result() == GPU1
     assert worker.made.device == GPU0
+
+
+def test_histc_counts_integers():
+    counts = torch.histc(torch.tensor([0, 2, 2], dtype=torch.int32).cuda(1), bins=3, min=0, max=2)
+    assert (counts.tolist(), counts.dtype, counts.get_device()) == ([1, 0, 2], torch.int32, 1)

@@ -11,11 +11,6 @@ import torch
 from torch import nn
 
 from dp_lessons import gpus as devices
-from dp_lessons.diagnosis.data_parallel.experiments.repairs import ALL, Repairs
-from dp_lessons.diagnosis.data_parallel.experiments.running import prepared
-from dp_lessons.diagnosis.data_parallel.experiments.runs import Subject
-from dp_lessons.diagnosis.data_parallel.experiments.series import Experiments
-from dp_lessons.diagnosis.data_parallel.gpu_counts import GpuCounts
 from dp_lessons.diagnosis.findings import Finding, checked_ignore
 from dp_lessons.diagnosis.kinds import Severity
 from dp_lessons.diagnosis.report import Diagnosis
@@ -24,6 +19,11 @@ from dp_lessons.introspect.places import join, layers, walk
 from dp_lessons.introspect.torch_internals import registries
 from dp_lessons.introspect.values import has_numbers, tensors_in
 from dp_lessons.tracing import Trace, trace
+from .experiments.repairs import ALL, Repairs
+from .experiments.running import prepared
+from .experiments.runs import Subject
+from .experiments.series import Experiments
+from .gpu_counts import GpuCounts
 
 USUAL_COUNTS = (2, 3, 4)
 LARGE_MODEL = 10_000_000  # weights; four copies cost much and seldom show what three do not

@@ -3,19 +3,17 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-import torch
-
-from dp_lessons.diagnosis.data_parallel.causes.placement import placement_findings
-from dp_lessons.diagnosis.data_parallel.causes.replication import batch_statistics
-from dp_lessons.diagnosis.data_parallel.causes.untouched import unaccounted
-from dp_lessons.diagnosis.data_parallel.experiments.repairs import Repairs, chunk_sizes
-from dp_lessons.diagnosis.data_parallel.experiments.runs import Subject
-from dp_lessons.diagnosis.data_parallel.experiments.series import Experiments
-from dp_lessons.diagnosis.data_parallel.investigation import Investigation
 from dp_lessons.diagnosis.findings import Finding, finding
 from dp_lessons.diagnosis.phrases import quote
-from dp_lessons.introspect.places import walk
 from dp_lessons.introspect.source_lines import Site, definition, error_site
+from dp_lessons.tracing.data_parallel.faults import misplaced
+from .causes.placement import placement_findings
+from .causes.replication import batch_statistics
+from .causes.untouched import unaccounted
+from .experiments.repairs import Repairs, chunk_sizes
+from .experiments.runs import Subject
+from .experiments.series import Experiments
+from .investigation import Investigation
 
 # What a batch that is too short for the GPUs does to a module that is otherwise sound.
 _OF_SHORT_BATCHES = ("short-batch", "shard-too-small", "shard-dependent")
@@ -84,31 +82,25 @@ class GpuCounts:
             for found in investigation.findings():
                 is_mild = is_short and found.kind in _OF_SHORT_BATCHES
                 self._keep(replace(found, severity="note") if is_mild else found)
-            repairs = replace(investigation.repairs, watch_weights=False)
+            repairs = investigation.repairs
             if self._has_faults:
                 settled = not investigation.run.distance
                 self.faulty_on = self.faulty_on or gpus
-            del investigation  # its replicas, before the next ones are made
+            del investigation  # frees its replicas before the next ones are made
 
     def _on_one_device(self) -> Iterator[Finding]:
         """What can be said before DataParallel has run."""
         reference = self._experiments.reference(Repairs())
-        misplaced = list(placement_findings(self.subject.module, reference))
-        yield from misplaced
-        if error := reference.error or (None if misplaced else reference.backward_error):
+        strays = list(placement_findings(self.subject.module, reference))
+        yield from strays
+        if error := reference.error or (None if strays else reference.backward_error):
             step = "forward" if reference.error else "backward"
             evidence = f"On one GPU, without DataParallel, {step} raises {quote(error)}."
             yield finding("fails-on-one-device", "", evidence, error_site(error))
         if normalised := reference.probes[0].normalised:
             yield batch_statistics(list(normalised), next(iter(normalised.values())))
-        if self.subject.users_wrapper and self.subject.wrapper.device_ids:
-            yield from self._not_on_first_device()
-
-    def _not_on_first_device(self) -> Iterator[Finding]:
-        home = torch.device("cuda", self.subject.wrapper.device_ids[0])
-        for place in walk(self.subject.module):
-            is_member = place.registered and isinstance(place.value, torch.Tensor)
-            if is_member and place.value.device != home:
-                evidence = f"`{place.path}` is on {place.value.device}; `device_ids[0]` is {home}."
-                yield finding("module-not-on-first-device", place.path, evidence)
-                return
+        wrapper = self.subject.wrapper
+        if self.subject.users_wrapper and wrapper.device_ids and (place := misplaced(wrapper)):
+            first = f"`device_ids[0]` is cuda:{wrapper.device_ids[0]}"
+            evidence = f"`{place.path}` is on {place.value.device}, but {first}."
+            yield finding("module-not-on-first-device", place.path, evidence)

@@ -6,26 +6,18 @@ from dataclasses import replace
 import torch
 
 from dp_lessons.diagnosis.compare import close, gradient_gaps
-from dp_lessons.diagnosis.data_parallel.causes import (
-    arguments,
-    crashes,
-    indices,
-    mismatches,
-    outputs,
-    races,
-    replication,
-)
-from dp_lessons.diagnosis.data_parallel.causes.placement import placement_findings
-from dp_lessons.diagnosis.data_parallel.causes.state import StateComparison
-from dp_lessons.diagnosis.data_parallel.experiments.divergence import Divergence
-from dp_lessons.diagnosis.data_parallel.experiments.repairs import Repairs, SplitPlan
-from dp_lessons.diagnosis.data_parallel.experiments.runs import ParallelRun, Run
-from dp_lessons.diagnosis.data_parallel.experiments.series import Experiments
 from dp_lessons.diagnosis.findings import Finding, finding
 from dp_lessons.diagnosis.phrases import shown
 from dp_lessons.introspect.places import layers
 from dp_lessons.introspect.source_lines import error_site
 from dp_lessons.introspect.values import tensors_in
+from .causes import arguments, crashes, indices, mismatches, outputs, races, replication
+from .causes.placement import placement_findings
+from .causes.state import StateComparison
+from .experiments.divergence import Divergence
+from .experiments.repairs import Repairs, SplitPlan
+from .experiments.runs import ParallelRun, Run
+from .experiments.series import Experiments
 
 _NOT_REPAIRED = ("whole-batch-indices", "unsplit-argument")
 
@@ -173,7 +165,7 @@ class Investigation:
             repairs = replace(repairs, evaluating=repairs.evaluating.union(alike))
             notes.append(replication.batch_statistics(alike, steps[0].site))
         evaluated = self.experiments.reference(repairs)
-        if not notes or evaluated.error or _shapes(evaluated) != _shapes(self.reference):
+        if not notes or evaluated.error or evaluated.shapes != self.reference.shapes:
             return False
         self._found += notes
         return self._adopt(self._try(repairs))
@@ -197,7 +189,9 @@ class Investigation:
             run = self._try(replace(self.repairs, plan=plan))
             is_first = number == 0 and not self.repairs.plan.shares
             cures = run.misfit < best.misfit and not run.distance
-            if cures or (is_first and self._is_progress(run)):
+            # Lists with an item for each sample are worth sharing out even if more is wrong.
+            revives = best.error and not run.error and set(plan.shares.values()) == {"samples"}
+            if cures or revives or (is_first and self._is_progress(run)):
                 best = run
             if not any(best.misfit):
                 break
@@ -271,7 +265,3 @@ class Investigation:
         yield from outputs.gradient_findings(
             self.experiments, reference, run, compare and not reference.random
         )
-
-
-def _shapes(run: Run) -> dict[str, object]:
-    return {path: getattr(value, "shape", None) for path, value in run.outputs.items()}

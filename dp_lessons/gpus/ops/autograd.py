@@ -117,7 +117,9 @@ def _backward(original: Callable[..., Any]) -> Callable[..., Any]:
     def apply(node: Any, *gradients: Any) -> Any:
         try:
             with DisableTorchFunction():
-                if hasattr(node, "_part_of_an_operator"):  # like its forward, it sees no devices
+                if hasattr(
+                    node, "_part_of_an_operator"
+                ):  # its backward sees no devices, as its forward did not
                     return original(node, *gradients)
                 inputs, outputs = _noted_devices(node, gradients)
                 gradients = tuple(map(deliver, gradients, outputs))

@@ -80,7 +80,7 @@ def _pack_hook(hook: Hook) -> Hook:
         mode = thread.mode
         if mode is None or mode_is_on():
             return hook(tensor)
-        settle(tensor, thread.working_on)  # it may be a result, which has no device yet
+        settle(tensor, thread.working_on)  # a fresh result has no device tag yet
         with mode:
             return hook(tensor)
 

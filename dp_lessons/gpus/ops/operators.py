@@ -39,7 +39,7 @@ class Operator:
             return moves.run_on(index, func, args, kwargs, self.draws)
         if dispatch_mode.inside_another_mode():
             return func(*args, **kwargs)
-        settle(operands, CPU)  # these are no temporaries
+        settle(operands, CPU)  # untagged operands come from Python, so they are on the CPU
         return self.run_mixed(func, args, kwargs, operands)
 
     def run_mixed(self, func: Any, args: Any, kwargs: Kwargs, operands: list[Tensor]) -> Any:
@@ -143,6 +143,15 @@ class Meshgrid(Operator):
         raise RuntimeError("meshgrid expects all tensors to have the same device")
 
 
+class Histc(Operator):
+    """Only CUDA's kernel takes integers, and mixtures of experts count their tokens with it."""
+
+    def run(self, func: Any, args: Any, kwargs: Kwargs, operands: list[Tensor]) -> Any:
+        if args and (index := gpu_of(args[0])) != CPU and not args[0].is_floating_point():
+            return place(func(args[0].double(), *args[1:], **kwargs).to(args[0].dtype), index)
+        return super().run(func, args, kwargs, operands)
+
+
 class FetchesOperands(Operator):
     """An operator that copies its other arguments to the device of its first."""
 
@@ -157,6 +166,7 @@ _SPECIAL: dict[str, type[Operator]] = {
     "_pack_padded_sequence": PackSequence,
     "scaled_dot_product_attention": Attention,
     "__setitem__": SetItem,
+    "histc": Histc,
     "meshgrid": Meshgrid,
     "tensor_split": TensorSplit,
 }

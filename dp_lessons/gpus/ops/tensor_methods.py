@@ -118,7 +118,7 @@ def set_data(func: Any, args: Any, kwargs: Kwargs) -> None:
     if gpu_of(tensor) != before:
         with DisableTorchFunction():
             if tensor.is_leaf:
-                settle(tensor.grad, before)  # it stays behind
+                settle(tensor.grad, before)  # the gradient stays on the old device
             hooks.follow(tensor)
 
 

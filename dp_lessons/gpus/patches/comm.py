@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dp_lessons.gpus.errors import hide_own_frames
-from dp_lessons.gpus.machine import CPU, checked
+from dp_lessons.gpus.machine import CPU, checked, thread
 from dp_lessons.gpus.ops.moves import lend, move
 from dp_lessons.gpus.patcher import Patches
 from dp_lessons.gpus.tags import gpu_of, place
@@ -70,6 +70,7 @@ def _broadcast_coalesced(
     if any(gpu_of(tensor) != devices[0] for tensor in tensors):
         raise RuntimeError(f"All tensors must be on devices[0]: {devices[0]}")
 
+    thread.spread += sum(tensor.numel() for tensor in tensors)
     # The first device gets the very same tensors, which is why its in-place updates survive.
     return [list(tensors)] + [
         [place(_packed_copy(tensor), index) for tensor in tensors]
@@ -90,6 +91,7 @@ def _scatter(
 ) -> list[Tensor]:
     if not devices:
         raise RuntimeError("Expected at least one device to scatter to")
+    thread.spread += tensor.numel()
     if sizes is None:
         chunks = tensor.chunk(len(devices), dim)
     elif len(sizes) == len(devices):

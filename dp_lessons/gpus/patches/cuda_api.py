@@ -33,6 +33,8 @@ class DeviceProperties:
     multi_processor_count: int = 1
     max_threads_per_multi_processor: int = 2048
     warp_size: int = 32
+    memory_clock_rate: int = 1_000_000
+    memory_bus_width: int = 256
     is_integrated: int = 0
     is_multi_gpu_board: int = 0
     gcnArchName: str = "Simulated GPU"
@@ -169,5 +171,5 @@ def _install_memory(patches: Patches) -> None:
 def install(patches: Patches) -> None:
     _install_devices(patches)
     _install_memory(patches)
-    for name in ("range_push", "range_pop", "mark"):  # notes to a profiler that is not there
+    for name in ("range_push", "range_pop", "mark"):  # profiler markers, which need no effect
         patches.replace(torch.cuda.nvtx, **{name: lambda *args: 0})

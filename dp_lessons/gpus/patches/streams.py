@@ -27,7 +27,17 @@ class _Entered(threading.local):
 _entered = _Entered()
 
 
-class Stream(_HostStream):
+class _Finished:
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    wait = wait_event = wait_stream = synchronize
+
+
+class Stream(_Finished, _HostStream):
     """Stands in for `torch.cuda.Stream` and `torch.Stream`."""
 
     device: Any = None
@@ -70,23 +80,11 @@ class Stream(_HostStream):
         event.record(self)
         return event
 
-    def wait_event(self, event: "Event") -> None:
-        pass
-
-    def wait_stream(self, stream: "Stream") -> None:
-        pass
-
-    def synchronize(self) -> None:
-        pass
-
-    def query(self) -> bool:
-        return True
-
     def is_capturing(self) -> bool:
         return False
 
 
-class Event(_HostEvent):
+class Event(_Finished, _HostEvent):
     """Stands in for `torch.cuda.Event` and `torch.Event`."""
 
     device: Any = None
@@ -96,15 +94,6 @@ class Event(_HostEvent):
 
     def record(self, stream: Stream | None = None) -> None:
         self.device = DEVICES[thread.device] if stream is None else stream.device
-
-    def wait(self, stream: Stream | None = None) -> None:
-        pass
-
-    def synchronize(self) -> None:
-        pass
-
-    def query(self) -> bool:
-        return True
 
     def elapsed_time(self, end_event: "Event") -> float:
         raise not_simulated("GPU timing", "Any time measured here would be the CPU's.")

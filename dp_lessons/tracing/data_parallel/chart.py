@@ -9,15 +9,7 @@ from typing import Literal
 
 from dp_lessons.introspect.values import Value
 from dp_lessons.render.wording import count
-from dp_lessons.tracing.data_parallel.records import (
-    STAGES,
-    Argument,
-    CallRecord,
-    Holding,
-    Member,
-    Stage,
-    Write,
-)
+from .records import STAGES, Argument, CallRecord, Holding, Member, Stage, Write
 
 MOST_ROWS = 5  # in one stage
 Tone = Literal["own", "shared", "absent", "fault", "raised"]

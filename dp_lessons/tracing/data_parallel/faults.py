@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from dp_lessons.introspect.places import Place
+from dp_lessons.introspect.places import Place, walk
 from dp_lessons.introspect.snapshots import is_keyed_by_device, shared_changes
 from dp_lessons.introspect.values import argument_leaves, has_numbers, identical
 from dp_lessons.render.wording import count
-from dp_lessons.tracing.data_parallel.device_watch import Clash
-from dp_lessons.tracing.data_parallel.observer import Call
-from dp_lessons.tracing.data_parallel.outputs import aligned, problem
-from dp_lessons.tracing.data_parallel.records import Argument, Fault, Write
+from .device_watch import Clash
+from .observer import Call
+from .outputs import aligned, problem
+from .records import Argument, Fault, Write
 
 _GATHER = {
     "structure": "The replicas returned different structures for {path}, so they cannot be joined.",
@@ -42,11 +42,11 @@ def unlisted(call: Call) -> Place | None:
     return None
 
 
-def misplaced(call: Call) -> Place | None:
+def misplaced(wrapped: torch.nn.DataParallel) -> Place | None:
     """The first parameter or buffer that is not on the wrapper's first device."""
-    for place in call.before.places:
+    for place in walk(wrapped.module):
         is_member = place.registered and isinstance(place.value, torch.Tensor)
-        if is_member and str(place.value.device) != f"cuda:{call.wrapped.device_ids[0]}":
+        if is_member and str(place.value.device) != f"cuda:{wrapped.device_ids[0]}":
             return place
     return None
 
@@ -72,8 +72,8 @@ def _device_marks(clashes: Sequence[Clash]) -> Iterator[Fault]:
         if first.link:
             text = f"{path} leads back to the original module, whose weights are on {device}."
             yield Fault("replicate", path, text, replicas)
-        elif first.place and (route := first.place.route())[0].kind == "argument":
-            holder = next(p for p in route if not isinstance(p.value, tuple | list | dict))
+        elif first.place and first.place.route()[0].kind == "argument":
+            holder = first.place.opaque_holder
             text = f"Scatter does not look inside {holder.path}, so {path} stayed on {device}."
             yield Fault("scatter", holder.path, text, replicas)
         else:
@@ -86,7 +86,7 @@ def _replicate_marks(call: Call) -> Iterator[Fault]:
         method = {"parameter": "parameters()", "buffer": "buffers()"}.get(place.kind, "modules()")
         text = f"{method} leaves out {place.path}, so replicate has no copy of it to hand out."
         yield Fault("replicate", place.path, text)
-    elif call.error and call.stage == "replicate" and (place := misplaced(call)):
+    elif call.error and call.stage == "replicate" and (place := misplaced(call.wrapped)):
         first = call.wrapped.device_ids[0]
         text = f"{place.path} is on {place.value.device}; DataParallel needs it on cuda:{first}."
         yield Fault("replicate", place.path, text)
@@ -158,6 +158,8 @@ def _gather_marks(call: Call) -> Iterator[Fault]:
         return
     for path, parts in aligned(call.results):
         found = problem(parts, call.dim)
+        if found == "not a tensor" and not (call.error or isinstance(parts[0], str)):
+            continue  # gather rebuilt it
         if found and (call.error or type(call.wrapped).gather is torch.nn.DataParallel.gather):
             kind = f"of type {type(parts[0]).__name__}" if found == "not a tensor" else ""
             yield Fault("gather", path, _GATHER[found].format(path=path, type=kind))

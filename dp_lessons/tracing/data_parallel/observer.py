@@ -17,7 +17,7 @@ from dp_lessons.introspect.snapshots import (
 )
 from dp_lessons.introspect.source_lines import call_model
 from dp_lessons.introspect.values import UNSET
-from dp_lessons.tracing.data_parallel.records import Stage
+from .records import Stage
 
 Around = Callable[[int], AbstractContextManager[Any]]
 
@@ -59,13 +59,7 @@ class ObservedReplica:
 class Call:
     """One call of a DataParallel, with the live objects from each stage that it reached."""
 
-    def __init__(
-        self,
-        wrapped: nn.DataParallel,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        watch_weights: bool = True,
-    ) -> None:
+    def __init__(self, wrapped: nn.DataParallel, args: Any, kwargs: dict[str, Any]) -> None:
         self.wrapped, self.args, self.kwargs = wrapped, args, kwargs
         self.module: nn.Module = wrapped.module
         self.dim: int = getattr(wrapped, "dim", 0)  # not set where there is no GPU
@@ -79,7 +73,7 @@ class Call:
         self.changes: dict[str, Change] = {}
         self.output: Any = None
         self.error: Exception | None = None
-        self.before = Snapshot(self.module, watch_weights)
+        self.before = Snapshot(self.module)
 
     def run(self, around: Around) -> None:
         """Make the call. `around(index)` is entered on each replica's thread, for its forward."""

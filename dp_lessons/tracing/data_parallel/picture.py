@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 
 from dp_lessons.render.canvas import Canvas, Font, as_png
 from dp_lessons.render.wording import clip
-from dp_lessons.tracing.data_parallel.chart import Band, Box, Chart, Row, chart
-from dp_lessons.tracing.data_parallel.records import CallRecord
+from .chart import Band, Box, Chart, Row, chart
+from .records import CallRecord
 
 PAPER, LANE, RULE, INK, FAINT = "#ffffff", "#eef1f5", "#c9cfd8", "#1b2230", "#566072"
 BLUE, RED, PINK = "#2563b8", "#b3161b", "#fdeceb"

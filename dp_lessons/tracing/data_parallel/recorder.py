@@ -12,19 +12,12 @@ from dp_lessons.introspect.snapshots import shared_changes
 from dp_lessons.introspect.source_lines import error_site
 from dp_lessons.introspect.values import UNSET, Value, argument_leaves, describe, length, tensors_in
 from dp_lessons.render.wording import clip
-from dp_lessons.tracing.data_parallel.device_watch import DeviceWatch
-from dp_lessons.tracing.data_parallel.faults import find_marks
-from dp_lessons.tracing.data_parallel.observer import Call
-from dp_lessons.tracing.data_parallel.outputs import aligned
-from dp_lessons.tracing.data_parallel.records import (
-    Argument,
-    Holding,
-    Member,
-    Output,
-    Raised,
-    Write,
-)
-from dp_lessons.tracing.data_parallel.result import Trace
+from .device_watch import DeviceWatch
+from .faults import find_marks
+from .observer import Call
+from .outputs import aligned
+from .records import Argument, Holding, Member, Output, Raised, Write
+from .result import Trace
 
 
 def trace(wrapped: nn.DataParallel, /, *args: Any, **kwargs: Any) -> Trace:
@@ -156,7 +149,7 @@ def _writes(call: Call) -> Iterator[Write]:
         yield Write(path, write.how, describe(before), written, after, survived)
     for path, changes in shared_changes(call.changes).items():
         if path not in call.writes:
-            entry = changes[-1] if len(changes) <= 2 else changes[0]  # a lone entry says more
+            entry = changes[-1] if len(changes) <= 2 else changes[0]  # the one new entry
             after = describe(entry.after)
             nobody = (None,) * len(call.replicas)
             yield Write(path, "shared", describe(call.before.before(path)), nobody, after, True)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from dp_lessons.tracing.data_parallel.records import CallRecord
-from dp_lessons.tracing.data_parallel.text import as_text
+from .records import CallRecord
+from .text import as_text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -25,12 +25,12 @@ class Trace(CallRecord):
 
     def figure(self) -> "Figure":
         """The picture as a matplotlib figure, for instance to `savefig`."""
-        from dp_lessons.tracing.data_parallel.picture import draw
+        from .picture import draw
 
         return draw(self)
 
     def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
-        from dp_lessons.tracing.data_parallel.picture import png
+        from .picture import png
 
         figure = self.figure()
         return png(figure), {"width": round(figure.bbox.width)}

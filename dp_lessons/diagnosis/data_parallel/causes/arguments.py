@@ -6,13 +6,6 @@ from typing import Any
 
 import torch
 
-from dp_lessons.diagnosis.data_parallel.experiments.repairs import (
-    Share,
-    SplitPlan,
-    field_lengths,
-    sample_count,
-)
-from dp_lessons.diagnosis.data_parallel.experiments.runs import ParallelRun, Subject
 from dp_lessons.diagnosis.findings import Finding, finding
 from dp_lessons.diagnosis.phrases import shapes, shown
 from dp_lessons.introspect.source_lines import Site
@@ -24,6 +17,8 @@ from dp_lessons.introspect.values import (
     tensors_in,
 )
 from dp_lessons.render.wording import count
+from ..experiments.repairs import Share, SplitPlan, field_lengths, sample_count
+from ..experiments.runs import ParallelRun, Subject
 
 PLANS_FOR_EACH_BATCH_SIZE, MOST_PLANS = 16, 40
 
@@ -97,7 +92,7 @@ def _choices(value: Any, batch: int, axis: int, dim: int) -> list[Share | None]:
         if rows is None:
             return []
         fitting = sorted(range(value.dim()), key=lambda other: other != axis)
-        if value.shape == (batch, batch):  # it relates samples to samples: neither axis is wrong
+        if value.shape == (batch, batch):  # both axes are batch axes, so try only one
             fitting = fitting[:1]
         choices: list[Share | None] = [
             None if other == dim else other for other in fitting if value.size(other) == batch

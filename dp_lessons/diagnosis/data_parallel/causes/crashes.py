@@ -1,21 +1,23 @@
 """Explain an exception that no repair got past."""
 
+import contextlib
 import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from torch.nn.parallel.scatter_gather import scatter
 from torch.nn.utils.rnn import PackedSequence
 
-from dp_lessons.diagnosis.data_parallel.causes.arguments import parts_of, suspects, was_split
-from dp_lessons.diagnosis.data_parallel.causes.outputs import symptom
-from dp_lessons.diagnosis.data_parallel.experiments.repairs import SplitPlan
-from dp_lessons.diagnosis.data_parallel.experiments.runs import ParallelRun, Subject
-from dp_lessons.diagnosis.data_parallel.experiments.series import Experiments
 from dp_lessons.diagnosis.findings import Finding, finding
 from dp_lessons.diagnosis.phrases import shown
 from dp_lessons.introspect.places import Place, links
 from dp_lessons.introspect.source_lines import Site, error_site
+from ..experiments.repairs import SplitPlan
+from ..experiments.runs import ParallelRun, Subject
+from ..experiments.series import Experiments
+from .arguments import parts_of, suspects, was_split
+from .outputs import symptom
 
 
 def explain(experiments: Experiments, run: ParallelRun) -> Iterator[Finding]:
@@ -58,11 +60,11 @@ def _gets_further(experiments: Experiments, run: ParallelRun, paths: list[str]) 
 def _outside_forward(subject: Subject, run: ParallelRun, effect: str) -> Finding:
     """Scatter and gather build a new container from the items of each one that they open."""
     if run.call.stage == "scatter":
-        for path, value in parts_of(subject).items():
+        for path, value in reversed(parts_of(subject).items()):  # the innermost first
             if isinstance(value, PackedSequence):
                 cause = f"`{path}` is packed, so its rows are not samples. Pack it inside forward."
                 return finding("unsplit-argument", path, f"{cause} {effect}")
-            if isinstance(value, dict | list | tuple) and not _can_be_rebuilt(value):
+            if isinstance(value, dict | list | tuple) and not _can_be_scattered(value, subject.dim):
                 cause = f"Scatter cannot build a new {type(value).__name__} for `{path}`."
                 return finding("unsplit-argument", path, f"{cause} {effect}")
     if run.call.stage == "gather":
@@ -70,14 +72,10 @@ def _outside_forward(subject: Subject, run: ParallelRun, effect: str) -> Finding
     return finding("unexplained", "", effect, error_site(run.error) if run.error else None)
 
 
-def _can_be_rebuilt(container: Any) -> bool:
-    if hasattr(container, "_fields"):
-        return True
-    try:
-        type(container)(container.items() if isinstance(container, dict) else container)
-    except Exception:
-        return False
-    return True
+def _can_be_scattered(value: Any, dim: int) -> bool:
+    with contextlib.suppress(Exception):
+        return bool(scatter(value, [0, 1], dim))
+    return False
 
 
 def _replica_only(run: ParallelRun, error: Exception, effect: str, site: Site | None) -> Finding:

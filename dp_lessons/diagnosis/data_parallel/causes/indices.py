@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import torch
 
-from dp_lessons.diagnosis.data_parallel.causes.arguments import parts_of
-from dp_lessons.diagnosis.data_parallel.experiments.probe import Operation
-from dp_lessons.diagnosis.data_parallel.experiments.runs import Run, Subject
 from dp_lessons.diagnosis.findings import Finding, finding
 from dp_lessons.introspect.values import argument_leaves, length
+from ..experiments.probe import Operation
+from ..experiments.runs import Run, Subject
+from .arguments import parts_of
 
 _BY_ROW = ("getitem", "setitem", "embedding", "index_put")
 _ALONG_A_DIM = ("index_select", "gather", "take_along_dim", "index_add", "index_copy", "index_fill")

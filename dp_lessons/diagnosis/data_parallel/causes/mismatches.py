@@ -6,13 +6,13 @@ from typing import Any
 import torch
 
 from dp_lessons.diagnosis.compare import close
-from dp_lessons.diagnosis.data_parallel.causes.outputs import symptom
-from dp_lessons.diagnosis.data_parallel.experiments.divergence import Divergence, divergences
-from dp_lessons.diagnosis.data_parallel.experiments.repairs import Repairs
-from dp_lessons.diagnosis.data_parallel.experiments.runs import ParallelRun
-from dp_lessons.diagnosis.data_parallel.experiments.series import Experiments
 from dp_lessons.diagnosis.findings import Finding, finding
 from dp_lessons.render.wording import listing
+from ..experiments.divergence import Divergence, divergences
+from ..experiments.repairs import Repairs
+from ..experiments.runs import ParallelRun
+from ..experiments.series import Experiments
+from .outputs import symptom
 
 
 def locate(experiments: Experiments, gpus: int, repairs: Repairs) -> list[Divergence]:

@@ -9,8 +9,6 @@ import torch
 from torch import nn
 
 from dp_lessons.diagnosis.compare import Match, dense, gap, gradient_gaps, nodes, structure_gaps
-from dp_lessons.diagnosis.data_parallel.experiments.runs import ParallelRun, Run
-from dp_lessons.diagnosis.data_parallel.experiments.series import Experiments
 from dp_lessons.diagnosis.findings import Finding, finding
 from dp_lessons.diagnosis.kinds import Severity
 from dp_lessons.diagnosis.phrases import quote, shapes, shown
@@ -18,6 +16,8 @@ from dp_lessons.introspect.source_lines import error_site
 from dp_lessons.introspect.values import describe, length
 from dp_lessons.render.wording import listing
 from dp_lessons.tracing.data_parallel.outputs import aligned, problem
+from ..experiments.runs import ParallelRun, Run
+from ..experiments.series import Experiments
 
 _MOST_OUTPUTS_PAIRED = 8
 _STOCK_GATHER = nn.DataParallel.gather
@@ -164,7 +164,7 @@ def _reduced(path: str, matched: Match, reference: Run, run: ParallelRun) -> Fin
     elif matched.how == "values":
         evidence += " Neither their sum nor their mean, even weighted by rows, gives that value."
         return finding("scalar-output", path, evidence, severity="error")
-    # Sums in a tensor with an axis, or sums and means beside their counts, are meant to be joined.
+    # A sum with an axis of size 1, or sums and means beside their counts, are meant to be joined.
     counted = any(
         other != path and found.how == "sum" and not reference.outputs[other].requires_grad
         for other, found in run.matches.items()

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from dp_lessons.diagnosis.data_parallel.experiments.runs import ParallelRun, Run
 from dp_lessons.diagnosis.findings import Finding, finding
 from dp_lessons.diagnosis.phrases import quote, shown
 from dp_lessons.introspect.places import Place, reachable
 from dp_lessons.introspect.snapshots import shared_changes
 from dp_lessons.tracing.data_parallel.device_watch import Clash
+from ..experiments.runs import ParallelRun, Run
 
 
 def placement_findings(module: nn.Module, run: Run) -> Iterator[Finding]:
@@ -39,7 +39,7 @@ def _explain(module: nn.Module, run: Run, clash: Clash) -> Finding | None:
     stays = f"`{place.path}` stays on {tensor.device}, so {raised}."
     route = place.route()
     if route[0].kind == "argument":
-        holder = _opaque_holder(place)
+        holder = place.opaque_holder
         evidence = f"Scatter does not look inside `{holder.path}` ({shown(holder.value)}): {stays}"
         return finding("unsplit-argument", holder.path, evidence, clash.site)
     for step in route:
@@ -47,20 +47,13 @@ def _explain(module: nn.Module, run: Run, clash: Clash) -> Finding | None:
             evidence = f"`{step.path}` ({type(step.value).__name__}) is not registered. {stays}"
             return finding("unregistered-layer", step.path, evidence, clash.site)
     if parallel and not tensor.is_cpu:
+        on_route = {step.path for step in route}
         for path, changes in shared_changes(run.changes).items():
-            if any(not change.in_place and _holds(change.place, place) for change in changes):
+            if any(not change.in_place and change.place.path in on_route for change in changes):
                 evidence = f"Another replica stored a tensor in `{path}`. {stays}"
                 return finding("shared-write", path, evidence, clash.site)
     evidence = f"`{place.path}` is not a parameter or a buffer. It stays on {tensor.device}, so "
     return finding("unmoved-attribute", place.path, f"{evidence}{raised}.", clash.site)
-
-
-def _holds(outer: Place, inner: Place) -> bool:
-    return any(step.path == outer.path for step in inner.route())
-
-
-def _opaque_holder(place: Place) -> Place:
-    return next(p for p in place.route() if not isinstance(p.value, tuple | list | dict))
 
 
 def _wants_cpu(run: Run, clash: Clash) -> Finding | None:
@@ -68,7 +61,7 @@ def _wants_cpu(run: Run, clash: Clash) -> Finding | None:
     if place is None or place.route()[0].kind != "argument":
         evidence = f"On one GPU, forward raises {quote(clash.error)}."
         return finding("fails-on-one-device", place.path if place else "", evidence, clash.site)
-    if _opaque_holder(place) is not place and id(place.value) in run.stand_ins.from_cpu:
+    if place.opaque_holder is not place and id(place.value) in run.stand_ins.from_cpu:
         return None  # scatter leaves it on the CPU: it was the diagnosis that moved it
     evidence = (
         f"Scatter moves `{place.path}` to the GPUs, where forward raises {quote(clash.error)}. "

@@ -4,12 +4,12 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from dp_lessons.diagnosis.data_parallel.experiments.runs import ParallelRun
-from dp_lessons.diagnosis.data_parallel.experiments.series import Experiments
 from dp_lessons.diagnosis.findings import Finding, finding
 from dp_lessons.diagnosis.phrases import quote
 from dp_lessons.introspect.places import LARGEST_CONTAINER, Place, is_record, slots
 from dp_lessons.introspect.source_lines import Site, current_site
+from ..experiments.runs import ParallelRun
+from ..experiments.series import Experiments
 
 
 def race_findings(experiments: Experiments, orderly: ParallelRun) -> Iterator[Finding]:

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import torch
 
-from dp_lessons.diagnosis.data_parallel.causes.outputs import symptom
-from dp_lessons.diagnosis.data_parallel.experiments.repairs import ALL
-from dp_lessons.diagnosis.data_parallel.experiments.runs import ParallelRun
-from dp_lessons.diagnosis.data_parallel.experiments.series import Experiments
 from dp_lessons.diagnosis.findings import Finding, finding
 from dp_lessons.introspect.source_lines import Site, definition, error_site
 from dp_lessons.render.wording import count, listing
 from dp_lessons.tracing.data_parallel.faults import missing_attribute, unlisted
+from ..experiments.repairs import ALL
+from ..experiments.runs import ParallelRun
+from ..experiments.series import Experiments
+from .outputs import symptom
 
 MOST_PROOFS = 24  # each takes a run
 
@@ -29,7 +29,7 @@ def confirmed(experiments: Experiments, run: ParallelRun) -> Iterator[Finding]:
         effect = symptom(experiments.reference(repairs), broken)
         for where, cause, defined in _causes(experiments, kind, path, broken):
             yield finding(kind, where, f"{cause} {effect}", defined or site)
-    if len(run.repairer.used) > 1 and not proven:  # each may have stood in for another
+    if len(run.repairer.used) > 1 and not proven:  # one repair may hide the need for another
         broken = experiments.parallel(run.gpus, replace(repairs, off=ALL))
         if not broken.behaves_like(run):
             yield finding("unexplained", "", symptom(experiments.reference(repairs), broken))

@@ -8,8 +8,6 @@ import torch
 from torch import nn
 
 from dp_lessons.diagnosis.compare import close
-from dp_lessons.diagnosis.data_parallel.experiments.runs import ParallelRun, Run
-from dp_lessons.diagnosis.data_parallel.experiments.series import Experiments
 from dp_lessons.diagnosis.findings import Finding, finding
 from dp_lessons.diagnosis.phrases import shown
 from dp_lessons.introspect.places import Place
@@ -17,6 +15,8 @@ from dp_lessons.introspect.snapshots import Change, is_keyed_by_device, shared_c
 from dp_lessons.introspect.source_lines import Site, definition
 from dp_lessons.introspect.values import UNSET, identical
 from dp_lessons.render.wording import clip
+from ..experiments.runs import ParallelRun, Run
+from ..experiments.series import Experiments
 
 
 class StateComparison:

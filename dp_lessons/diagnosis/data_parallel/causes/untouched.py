@@ -8,12 +8,12 @@ import torch
 from torch import nn
 
 from dp_lessons.diagnosis.compare import close, gradient_gaps, structure_gaps
-from dp_lessons.diagnosis.data_parallel.experiments.repairs import Repairs
-from dp_lessons.diagnosis.data_parallel.experiments.running import untouched
-from dp_lessons.diagnosis.data_parallel.experiments.runs import Run
-from dp_lessons.diagnosis.data_parallel.experiments.series import Experiments
 from dp_lessons.diagnosis.findings import Finding, finding
 from dp_lessons.diagnosis.phrases import quote, shown
+from ..experiments.repairs import Repairs
+from ..experiments.running import untouched
+from ..experiments.runs import Run
+from ..experiments.series import Experiments
 
 # These account only for a difference at their own path. Other faults may change anything.
 _LOCAL = (
@@ -41,7 +41,7 @@ def unaccounted(experiments: Experiments, gpus: int, found: list[Finding]) -> It
     crash_expected = any(each.severity == "error" for each in found)
 
     def left(double: bool) -> list[_Difference] | None:
-        shapes = _shapes(experiments.reference(Repairs()))
+        shapes = experiments.reference(Repairs()).shapes
         several = untouched(experiments.subject, gpus, double, {} if loose else shapes)
         if several.error:
             raised = _Difference("", f"it raises {quote(several.error)}")
@@ -50,14 +50,16 @@ def unaccounted(experiments: Experiments, gpus: int, found: list[Finding]) -> It
         if one.error:
             return None
         is_stock = type(experiments.subject.wrapper).gather is nn.DataParallel.gather
-        steady = _shapes(one)
-        if one.random and _shapes(several) != steady:  # shapes too may be drawn at random
+        steady = one.shapes
+        if one.random and several.shapes != steady:  # shapes too may be drawn at random
             steady = _shared(untouched(experiments.subject, 0, double, {}, seed=1), steady)
         differences = [
             *(_outputs(several, one, steady) if is_stock else ()),
             *_state(several, one),
         ]
-        if not any(difference.in_numbers for difference in differences):  # they would follow
+        if not any(
+            difference.in_numbers for difference in differences
+        ):  # else gradients differ too
             differences += _gradients(several, one)
         return [
             difference
@@ -80,12 +82,8 @@ def _within(path: str, outer: str) -> bool:
     return bool(outer) and (path + ".").startswith((f"{outer}.", f"{outer}["))
 
 
-def _shapes(run: Run) -> dict[str, torch.Size]:
-    return {p: value.shape for p, value in run.outputs.items() if isinstance(value, torch.Tensor)}
-
-
 def _shared(run: Run, shapes: dict[str, torch.Size]) -> dict[str, torch.Size]:
-    return dict(_shapes(run).items() & shapes.items())
+    return dict(run.shapes.items() & shapes.items())
 
 
 def _outputs(several: Run, one: Run, shapes: dict[str, torch.Size]) -> Iterator[_Difference]:

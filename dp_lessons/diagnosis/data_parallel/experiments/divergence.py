@@ -9,9 +9,9 @@ from typing import Literal, get_args
 import torch
 
 from dp_lessons.diagnosis.compare import close, gap
-from dp_lessons.diagnosis.data_parallel.experiments.probe import Operation
-from dp_lessons.diagnosis.data_parallel.experiments.runs import ParallelRun, Run
 from dp_lessons.introspect.values import has_numbers
+from .probe import Operation
+from .runs import ParallelRun, Run
 
 Why = Literal["mixes", "shard", "foreign", "reduces"]
 Rows = tuple[int, int, int]  # a replica's first row, its number of rows, and the whole batch's

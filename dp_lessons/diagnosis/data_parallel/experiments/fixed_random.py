@@ -10,7 +10,7 @@ import torch
 
 from dp_lessons.introspect.torch_internals import DispatchMode, named_operands
 
-MOST_DRAWS = 500  # a loop that draws until it likes the result must still end
+MOST_DRAWS = 500  # later draws are free, so that rejection sampling ends
 _UNIFORM, _NORMAL = 0.75, 0.5  # the first passes both `rand > p_drop` and `rand < p_keep`
 
 

@@ -17,7 +17,6 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode, redispatch_function
 
-from dp_lessons.diagnosis.data_parallel.experiments.fixed_random import FixedRandom
 from dp_lessons.introspect.places import Place, layers
 from dp_lessons.introspect.snapshots import attributes, frozen
 from dp_lessons.introspect.source_lines import Site, current_site, is_tool, model_frames
@@ -28,6 +27,7 @@ from dp_lessons.tracing.data_parallel.device_watch import (
     on_device,
     op_name,
 )
+from .fixed_random import FixedRandom
 
 _FUNCTIONAL = ("input", "running_mean", "running_var", "weight", "bias", "training")
 Weights = MutableMapping[int, torch.Tensor]  # by id: weights, and what is made of them alone

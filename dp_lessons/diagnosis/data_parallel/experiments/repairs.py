@@ -59,7 +59,6 @@ class Repairs:
     training: bool = False  # every layer put in training mode
     warm_up: bool = False  # after one call on one device
     double: bool = False
-    watch_weights: bool = True
 
 
 @dataclass
@@ -144,7 +143,7 @@ class Repairer:
                             del vars(layer)[name]
                     if "parameters" not in vars(layer):
                         for name in ("parameters", "named_parameters", "state_dict"):
-                            vars(layer)[name] = _Listing(self, path, layer, name)
+                            vars(layer)[name] = partial(self._listing, path, layer, name)
                             # Else this cycle keeps the replica's weights until the next collection.
                             self._undo.callback(vars(layer).pop, name, None)
         return replicas
@@ -181,18 +180,12 @@ class Repairer:
         ]
         return gather([{path: leaves[path] for path in good} for leaves in flat], device)
 
-
-class _Listing:
-    """A replica's `parameters` or the like, which lists its weights after all."""
-
-    def __init__(self, repairer: Repairer, path: str, layer: nn.Module, name: str) -> None:
-        self.repairer, self.path, self.layer, self.name = repairer, path, layer, name
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        method = partial(getattr(type(self.layer), self.name), self.layer, *args, **kwargs)
-        parts = list(layers(self.layer).values())
-        shown = "state_dict()" if self.name == "state_dict" else "parameters()"
-        if not self.repairer.use("empty-parameters", join(self.path, shown), current_site()):
+    def _listing(self, path: str, layer: nn.Module, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """A replica's `parameters` or the like, which lists its weights after all."""
+        method = partial(getattr(type(layer), name), layer, *args, **kwargs)
+        parts = list(layers(layer).values())
+        shown = "state_dict()" if name == "state_dict" else "parameters()"
+        if not self.use("empty-parameters", join(path, shown), current_site()):
             parts = []
         with ExitStack() as stack:
             for part in parts:

@@ -13,21 +13,6 @@ from torch import nn
 
 from dp_lessons import gpus as devices
 from dp_lessons.diagnosis.compare import match_all, nodes, opened
-from dp_lessons.diagnosis.data_parallel.experiments.fixed_random import FixedRandom
-from dp_lessons.diagnosis.data_parallel.experiments.probe import Probe, Recomputing
-from dp_lessons.diagnosis.data_parallel.experiments.repairs import (
-    ALL,
-    Repairer,
-    Repairs,
-    chunk_sizes,
-)
-from dp_lessons.diagnosis.data_parallel.experiments.runs import ParallelRun, Run, Subject
-from dp_lessons.diagnosis.data_parallel.experiments.stand_ins import (
-    StandInCall,
-    generator_state,
-    set_generator_state,
-    with_stand_ins,
-)
 from dp_lessons.gpus.patches.replicas import scheduled_replicas
 from dp_lessons.introspect.places import join, layers, reachable
 from dp_lessons.introspect.snapshots import Snapshot
@@ -35,6 +20,11 @@ from dp_lessons.introspect.source_lines import call_model, current_site, is_user
 from dp_lessons.introspect.values import has_numbers, named_arguments, tensors_in
 from dp_lessons.tracing.data_parallel.observer import Call
 from dp_lessons.tracing.data_parallel.outputs import aligned, problem
+from .fixed_random import FixedRandom
+from .probe import Probe, Recomputing
+from .repairs import ALL, Repairer, Repairs, chunk_sizes
+from .runs import ParallelRun, Run, Subject
+from .stand_ins import StandInCall, generator_state, set_generator_state, with_stand_ins
 
 
 @contextmanager
@@ -80,8 +70,7 @@ def untouched(
         changes = before.changes().items()
         run.changes = {path: c for path, c in changes if not isinstance(c.after, nn.Module)}
         run.random = _all_states(stand_ins) != states
-        shapes = {path: getattr(run.outputs.get(path), "shape", None) for path in sorted(tracked)}
-        _backward(run, {p: run.outputs[p] for p, shape in shapes.items() if shape == tracked[p]})
+        _backward(run, {p: run.outputs[p] for p, _ in sorted(run.shapes.items() & tracked.items())})
     return run
 
 
@@ -156,9 +145,7 @@ def in_parallel(
         given = _snapshot_of_arguments(subject.module, stand_ins)
         for _ in range(calls):
             with repairer.applied(), scheduled_replicas(overlap is not None):
-                call = Call(
-                    subject.wrapper, stand_ins.args, stand_ins.kwargs, repairs.watch_weights
-                )
+                call = Call(subject.wrapper, stand_ins.args, stand_ins.kwargs)
                 call.run(around)
         run = ParallelRun(stand_ins, call.error, gpus=gpus, call=call, repairer=repairer)
         run.probes, run.changes = dict(sorted(probes.items())), call.changes

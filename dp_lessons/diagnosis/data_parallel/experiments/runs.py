@@ -7,13 +7,13 @@ import torch
 from torch import nn
 
 from dp_lessons.diagnosis.compare import Match, close
-from dp_lessons.diagnosis.data_parallel.experiments.probe import Probe
-from dp_lessons.diagnosis.data_parallel.experiments.repairs import Repairer
-from dp_lessons.diagnosis.data_parallel.experiments.stand_ins import StandInCall
 from dp_lessons.introspect.snapshots import Change
 from dp_lessons.introspect.source_lines import Site
 from dp_lessons.introspect.values import length, tensors_in
 from dp_lessons.tracing.data_parallel.observer import Call
+from .probe import Probe
+from .repairs import Repairer
+from .stand_ins import StandInCall
 
 CRASHED = 1_000_000  # the distance of a run that raised
 
@@ -62,6 +62,10 @@ class Run:
     assigned_at: dict[str, Site | None] = field(default_factory=dict)
     probes: dict[int, Probe] = field(default_factory=dict)
     random: bool = False  # whether it drew numbers that could not be held still
+
+    @property
+    def shapes(self) -> dict[str, torch.Size]:
+        return {path: x.shape for path, x in self.outputs.items() if isinstance(x, torch.Tensor)}
 
 
 @dataclass(kw_only=True)

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import nn
 
-from dp_lessons.diagnosis.data_parallel.experiments.repairs import Repairs
-from dp_lessons.diagnosis.data_parallel.experiments.running import in_parallel, on_one_device
-from dp_lessons.diagnosis.data_parallel.experiments.runs import ParallelRun, Run, Subject
 from dp_lessons.tracing.data_parallel.observer import overriding
+from .repairs import Repairs
+from .running import in_parallel, on_one_device
+from .runs import ParallelRun, Run, Subject
 
 
 class Experiments:
