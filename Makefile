@@ -104,7 +104,7 @@ test-models: .venv-models/.ready ## Compare diagnose with actual calls of librar
 .venv-models/.ready: pyproject.toml
 	$(BASE_PYTHON) -m venv .venv-models
 	.venv-models/bin/python -m pip install --quiet torch==2.14.1 torchvision==0.29.1 \
-		transformers timm diffusers -e .
+		transformers timm diffusers accelerate lightning -e .
 	touch $@
 
 test-install: $(READY) ## Install the bundle, a wheel and the git repository afresh, and use them

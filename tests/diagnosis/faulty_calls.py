@@ -407,3 +407,63 @@ def parameters_listed_on_one_line_and_used_on_another():
         return self.fc(x) + sum(w.sum() for w in weights)
 
     return Net(run), (rows(),), {("empty-parameters", "parameters()")}
+
+
+def graph_batch_beside_a_tensor_for_each_graph():
+    def run(self, u, graphs):
+        x, owners = graphs.on(u.device)
+        return self.fc(torch.zeros_like(u).index_add(0, owners, x)) + u
+
+    graphs = Graphs()
+    graphs.x, graphs.edges = rows(16), torch.arange(16) // 2
+    return Net(run), (rows(), graphs), {("unsplit-argument", "more[0]")}
+
+
+def boxes_whose_first_column_is_a_row_number():
+    boxes = torch.cat([torch.tensor([7.0, 0, 3, 5, 1, 6, 2, 4])[:, None], rows()], 1)
+    net = Net(lambda self, x, boxes: self.fc(x)[boxes[:, 0].long()] * boxes[:, 1:])
+    return net, (rows(), boxes), {("whole-batch-indices", "more[0]")}
+
+
+def offsets_of_bags():
+    net = Net(lambda self, words, offsets: self.bag(words, offsets), bag=nn.EmbeddingBag(20, 3))
+    offsets = torch.tensor([0, 2, 3, 7, 9, 10, 12, 15])
+    return net, (torch.arange(18), offsets), {("whole-batch-indices", "more[0]")}
+
+
+def mixup_with_partners_from_numpy():
+    def run(self, x):
+        return self.fc(x + x[np.random.permutation(len(x))])
+
+    return Net(run), (rows(16),), {("mixes-samples", "output")}
+
+
+def a_wrapped_part_that_fails_on_its_second_call():
+    def inner(self, x, normalise):
+        return self.fc(x) / (x.norm() if normalise else 1)
+
+    def run(self, x):
+        return self.part(x, False) + self.part(x, True)
+
+    net = Net(run, part=nn.DataParallel(Net(inner)))
+    return net, (rows(),), {("mixes-samples", "part.module.output")}
+
+
+def a_wrapped_part_that_its_owner_switches():
+    def run(self, x):
+        self.part.module.centre = True
+        result = self.part(x)
+        self.part.module.centre = False
+        return result
+
+    part = Net(lambda self, x: self.fc(x - x.mean(0) * self.centre), centre=False)
+    return Net(run, part=nn.DataParallel(part)), (rows(),), {("unexplained", "output")}
+
+
+def a_copy_of_the_first_weights():
+    def run(self, x):
+        if self.first is None:
+            self.first = self.fc.weight.detach().clone()
+        return self.fc(x) + x @ self.first
+
+    return Net(run, first=None), (rows(),), {("lost-write", "first")}

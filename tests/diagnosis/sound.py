@@ -248,6 +248,14 @@ SOUND = {
         Net(lambda s, x: s.fc(x) + x.new_tensor(np.random.rand(len(x), 3))),
         rows(),
     ),
+    "numpy noise for each row": lambda: (
+        Net(lambda s, x: s.fc(x) + torch.from_numpy(np.random.rand(len(x), 3)).to(x)),
+        rows(),
+    ),
+    "a random flip of each row": lambda: (
+        Net(lambda s, x: s.fc(torch.stack([r.flip(0) if random.random() < 0.5 else r for r in x]))),
+        rows(),
+    ),
     "unseeded noise": lambda: (
         Net(lambda s, x: s.fc(x) * np.random.default_rng().random()),
         rows(),

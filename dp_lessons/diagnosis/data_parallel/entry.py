@@ -19,6 +19,7 @@ from dp_lessons.introspect.places import join, layers, walk
 from dp_lessons.introspect.torch_internals import registries
 from dp_lessons.introspect.values import has_numbers, tensors_in
 from dp_lessons.tracing import Trace, trace
+from .causes.untouched import unaccounted
 from .experiments.repairs import ALL, Repairs
 from .experiments.running import prepared
 from .experiments.runs import Subject
@@ -59,12 +60,20 @@ def diagnose(
     tried: set[int] = set()
     shown = None
     with _undisturbed(max(counts)):
-        for path, subject in _subjects(module, args, kwargs, dim):
+        whole = _subject(module, args, kwargs, dim)
+        parts = _calls_of_parts(whole)
+        rest = Experiments(replace(whole, only_parts=True))
+        for path, subject in parts or [("", whole)]:
             examined = GpuCounts(subject, counts, asked)
-            findings += [replace(f, path=join(path, f.path)) for f in examined.findings()]
+            found = [replace(f, path=join(path, f.path)) for f in examined.findings()]
+            known = {(f.kind, f.path, f.severity) for f in findings}
+            findings += [f for f in found if (f.kind, f.path, f.severity) not in known]
+            rest.harmless.update(join(path, own) for own in examined.experiments.harmless)
             tried.update(examined.tried)
             if examined.faulty_on and shown is None:
                 shown = _trace(subject, examined.faulty_on)
+        if parts and all(f.severity == "note" for f in findings):
+            findings += unaccounted(rest, counts[0], findings[:])
         simulated = devices.is_simulated()
     findings = [
         replace(f, ignored=bool({f.kind, f"{f.kind}:{f.path}"} & accepted)) for f in findings
@@ -143,19 +152,19 @@ def _undisturbed(gpus: int) -> Iterator[None]:
         yield
 
 
-def _subjects(
-    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dim: int
-) -> Iterator[tuple[str, Subject]]:
-    """The call to examine or, if the module has wrapped parts, the call that each of them gets."""
+def _subject(module: nn.Module, args: Any, kwargs: dict[str, Any], dim: int) -> Subject:
     if isinstance(module, nn.DataParallel):
-        yield "", Subject(module, args, kwargs, dim)
-        return
-    whole = Subject(nn.DataParallel(module, [0, 1]), args, kwargs, dim, users_wrapper=False)
-    inner = {p: layer for p, layer in layers(module).items() if isinstance(layer, nn.DataParallel)}
-    calls = Experiments(whole).calls_of(inner) if inner else {}
-    yield from ((join(path, "module"), call) for path, call in calls.items())
-    if not calls:
-        yield "", whole
+        return Subject(module, args, kwargs, dim)
+    return Subject(nn.DataParallel(module, [0, 1]), args, kwargs, dim, users_wrapper=False)
+
+
+def _calls_of_parts(whole: Subject) -> list[tuple[str, Subject]]:
+    """The calls that a bare module makes of its wrapped parts, each with the part's path."""
+    inner = {
+        p: part for p, part in layers(whole.module).items() if isinstance(part, nn.DataParallel)
+    }
+    calls = Experiments(whole).calls_of(inner) if inner and not whole.users_wrapper else []
+    return [(join(path, "module"), call) for path, call in calls]
 
 
 def _trace(subject: Subject, gpus: int) -> Trace:

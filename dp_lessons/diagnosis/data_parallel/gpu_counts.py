@@ -32,16 +32,16 @@ class GpuCounts:
         self.subject, self._counts, self._asked = subject, counts, asked
         self.tried: list[int] = []
         self.faulty_on: int | None = None  # the first number of GPUs that showed a fault
-        self._experiments = Experiments(subject)
+        self.experiments = Experiments(subject)
         self._found: dict[object, Finding] = {}
 
     def findings(self) -> list[Finding]:
         try:
             for found in self._on_one_device():
                 self._keep(found)
-            if not self._experiments.reference(Repairs()).error:
+            if not self.experiments.reference(Repairs()).error:
                 self._on_several()
-                for found in unaccounted(self._experiments, self.tried[0], [*self._found.values()]):
+                for found in unaccounted(self.experiments, self.tried[0], [*self._found.values()]):
                     self._keep(found)
                     self.faulty_on = self.faulty_on or self.tried[0]
         except Exception as error:  # what was found so far still holds, and the rest is not "ok"
@@ -63,7 +63,7 @@ class GpuCounts:
 
     def _site_for(self, found: Finding) -> Site | None:
         """The line that computes or returns an output; for anything else, forward's first."""
-        if found.path.startswith("output") and not (logged := self._experiments.logged).error:
+        if found.path.startswith("output") and not (logged := self.experiments.logged).error:
             step = logged.probes[0].writer.get(id(logged.outputs.get(found.path)))
             if site := (step and step.site) or logged.return_site:
                 return site
@@ -77,7 +77,7 @@ class GpuCounts:
                 continue  # the same fault would only show itself in other ways
             sizes = chunk_sizes(self.subject.batch or 0, gpus)
             is_short = is_extra and (len(sizes) < gpus or min(sizes) < 2)
-            investigation = Investigation(self._experiments, gpus, repairs, thorough=not self.tried)
+            investigation = Investigation(self.experiments, gpus, repairs, thorough=not self.tried)
             self.tried.append(gpus)
             for found in investigation.findings():
                 is_mild = is_short and found.kind in _OF_SHORT_BATCHES
@@ -90,7 +90,7 @@ class GpuCounts:
 
     def _on_one_device(self) -> Iterator[Finding]:
         """What can be said before DataParallel has run."""
-        reference = self._experiments.reference(Repairs())
+        reference = self.experiments.reference(Repairs())
         strays = list(placement_findings(self.subject.module, reference))
         yield from strays
         if error := reference.error or (None if strays else reference.backward_error):

@@ -10,7 +10,6 @@ from dp_lessons.diagnosis.findings import Finding, finding
 from dp_lessons.diagnosis.phrases import shown
 from dp_lessons.introspect.places import layers
 from dp_lessons.introspect.source_lines import error_site
-from dp_lessons.introspect.values import tensors_in
 from .causes import arguments, crashes, indices, mismatches, outputs, races, replication
 from .causes.placement import placement_findings
 from .causes.state import StateComparison
@@ -31,12 +30,8 @@ class Investigation:
     def __init__(
         self, experiments: Experiments, gpus: int, repairs: Repairs, thorough: bool
     ) -> None:
-        self.experiments, self.gpus, self.repairs, self.thorough = (
-            experiments,
-            gpus,
-            repairs,
-            thorough,
-        )
+        self.experiments, self.gpus = experiments, gpus
+        self.repairs, self.thorough = repairs, thorough
         self.subject = experiments.subject
         self.run = self._try(repairs, backward=thorough)
         self._found: list[Finding] = []
@@ -95,8 +90,7 @@ class Investigation:
         return run.distance < self.run.distance and self._adopt(run)
 
     def _find_indices(self) -> bool:
-        given = tensors_in((self.subject.args, self.subject.kwargs))
-        if not self.run.distance or all(tensor.is_floating_point() for tensor in given):
+        if not self.run.distance:
             return False
         symptom = outputs.symptom(self.reference, self.run)
         found = list(indices.whole_batch_indices(self.subject, self.experiments.logged, symptom))

@@ -156,13 +156,19 @@ def was_split(subject: Subject, path: str, run: ParallelRun) -> str:
 def unopened(subject: Subject, run: ParallelRun) -> Iterator[Finding]:
     """With no tensor to split, each replica gets every object, and repeats the whole batch."""
     if subject.batch is None and any(found.how == "repeated" for found in run.matches.values()):
-        for path, value in parts_of(subject).items():
-            if not entries(value) and field_lengths(value):
-                evidence = (
-                    f"Scatter does not look inside `{path}` ({shown(value)}), so each of "
-                    f"{len(run.call.replicas)} replicas gets all of it, and returns the same."
-                )
-                yield finding("unsplit-argument", path, evidence)
+        for path in closed_objects(subject):
+            evidence = (
+                f"Scatter does not look inside `{path}` ({shown(parts_of(subject)[path])}), so each "
+                f"of {len(run.call.replicas)} replicas gets all of it, and returns the same."
+            )
+            yield finding("unsplit-argument", path, evidence)
+
+
+def closed_objects(subject: Subject) -> list[str]:
+    """The arguments that hold rows of something where scatter does not look."""
+    return [
+        p for p, value in parts_of(subject).items() if not entries(value) and field_lengths(value)
+    ]
 
 
 def _unsplit(path: str, value: Any, batch: int) -> str:

@@ -16,7 +16,7 @@ from dp_lessons.introspect.source_lines import Site, error_site
 from ..experiments.repairs import SplitPlan
 from ..experiments.runs import ParallelRun, Subject
 from ..experiments.series import Experiments
-from .arguments import parts_of, suspects, was_split
+from .arguments import closed_objects, parts_of, suspects, was_split
 from .outputs import symptom
 
 
@@ -41,6 +41,9 @@ def explain(experiments: Experiments, run: ParallelRun) -> Iterator[Finding]:
     elif holder := _holder_of_batch_size(run, subject.batch, site):
         cause = f"`{holder.path}` ({shown(holder.value)}) fits the whole batch of {subject.batch}."
         yield finding("shard-dependent", holder.path, f"{cause} {effect}", site)
+    elif (closed := closed_objects(subject)) and run.rows[index] > 1:
+        cause = f"Scatter cuts the tensors, but gives each replica all of `{closed[0]}`."
+        yield finding("unsplit-argument", closed[0], f"{cause} {effect}", site)
     elif run.rows[index] == 1:
         layer = next(reversed(run.probes[index].normalised), "")
         yield finding("shard-too-small", layer, f"Shard {index} has one row. {effect}", site)

@@ -10,12 +10,23 @@ from ..experiments.probe import Operation
 from ..experiments.runs import Run, Subject
 from .arguments import parts_of
 
-_BY_ROW = ("getitem", "setitem", "embedding", "index_put")
+_BY_ROW = ("getitem", "setitem", "embedding", "embedding_bag", "index_put")
 _ALONG_A_DIM = ("index_select", "gather", "take_along_dim", "index_add", "index_copy", "index_fill")
 # These pass indices on with their values unchanged.
 _CARRYING = (
     *("getitem", "unbind", "view", "reshape", "flatten", "squeeze", "unsqueeze", "expand", "t"),
-    *("expand_as", "repeat", "transpose", "get", "to", "long", "contiguous", "clone"),
+    *(
+        "expand_as",
+        "repeat",
+        "transpose",
+        "get",
+        "to",
+        "long",
+        "int",
+        "type",
+        "contiguous",
+        "clone",
+    ),
 )
 
 
@@ -27,11 +38,7 @@ def whole_batch_indices(subject: Subject, logged: Run, symptom: str) -> Iterator
     for step in logged.probes[0].steps:
         made_from = set().union(*(origins.get(id(operand), ()) for operand in step.operands))
         if made_from and (path := _picks_rows(step, subject, split, origins)):
-            rows = step.operands[0].size(subject.dim)
-            evidence = (
-                f"`{path}` picks among all {rows} rows, by numbers up to {int(given[path].max())}, "
-                f"but each replica's rows start again at 0. {symptom}"
-            )
+            evidence = f"`{path}` picks among all rows, but a replica's start again at 0. {symptom}"
             yield finding("whole-batch-indices", path, evidence, step.site)
         origins |= {id(result): made_from for result in step.results if id(result) not in split}
 
@@ -43,8 +50,8 @@ def _picks_rows(
     along = step.numbers[:1] if name in _ALONG_A_DIM or name.startswith("scatter") else None
     if len(step.operands) < 2 or not step.operands[0].dim():
         return None
-    at = int(name != "embedding")
-    index, source, table = step.operands[at], step.sources[at], step.operands[1 - at]
+    at = {"embedding": 0, "embedding_bag": min(2, len(step.operands) - 1)}.get(name, 1)
+    index, source, table = step.operands[at], step.sources[at], step.operands[at == 0]
     axis = along[0] % table.dim() if along else step.indexed_axis if name in _BY_ROW else None
     if axis != subject.dim or index.dtype not in (torch.int64, torch.int32):
         return None

@@ -1,16 +1,19 @@
 """Explain outputs that stay wrong after every repair."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from dp_lessons.diagnosis.compare import close
 from dp_lessons.diagnosis.findings import Finding, finding
+from dp_lessons.introspect.values import length, map_tensors
 from dp_lessons.render.wording import listing
 from ..experiments.divergence import Divergence, divergences
 from ..experiments.repairs import Repairs
-from ..experiments.runs import ParallelRun
+from ..experiments.running import on_one_device
+from ..experiments.runs import ParallelRun, Subject
 from ..experiments.series import Experiments
 from .outputs import symptom
 
@@ -27,7 +30,14 @@ def explain(experiments: Experiments, run: ParallelRun) -> Iterator[Finding]:
     path, effect = wrong[0], symptom(reference, run)
     found = locate(experiments, run.gpus, repairs)
     if reference.random or not close(experiments.alone(repairs).outputs, reference.outputs):
-        found = [divergence for divergence in found if divergence.why == "mixes"]
+        mixes = _other_rows_matter(experiments.subject, run, path)
+        found = [each for each in found if each.why == "mixes" and mixes is not False]
+        if mixes and not found:
+            cause = (
+                f"With the same random numbers, shard 0's rows of `{path}` depend on other rows."
+            )
+            yield finding("mixes-samples", path, cause)
+            return
         if not found and all(run.matches[path].how == "values" for path in wrong):
             yield finding("random-output", path, f"`{path}` depends on random numbers.")
             return
@@ -44,6 +54,28 @@ def explain(experiments: Experiments, run: ParallelRun) -> Iterator[Finding]:
             # Batch statistics and final reductions have findings of their own.
             if divergence.why == found[0].why != "reduces" and divergence.step.name != "batch_norm":
                 yield _at_step(divergence, run, path, effect)
+
+
+def _other_rows_matter(subject: Subject, run: ParallelRun, path: str) -> bool | None:
+    """Whether the first shard's rows of an output change with the others. None if not known."""
+    total, own = sum(run.rows), run.rows[0]
+
+    def repeating(x: torch.Tensor) -> torch.Tensor:
+        rows = torch.arange(total, device=x.device) % own
+        return x.detach().index_select(subject.dim, rows) if length(x, subject.dim) == total else x
+
+    def first_rows(args: Any, kwargs: Any) -> torch.Tensor | None:
+        torch.manual_seed(0)
+        alone = on_one_device(replace(subject, args=args, kwargs=kwargs), run.repairer.repairs)
+        output: Any = alone.outputs.get(path)
+        return output.narrow(subject.dim, 0, own) if length(output, subject.dim) == total else None
+
+    given = subject.args, subject.kwargs
+    first, again, other = (
+        first_rows(*call) for call in (given, given, map_tensors(repeating, given))
+    )
+    known = own and first is not None and other is not None and close(first, again)
+    return not close(first, other) if known else None
 
 
 def _at_step(divergence: Divergence, run: ParallelRun, output: str, effect: str) -> Finding:

@@ -1,6 +1,7 @@
 """Explain how the module's state after a parallel call differs from that after a plain one."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -25,12 +26,8 @@ class StateComparison:
     def __init__(
         self, experiments: Experiments, reference: Run, run: ParallelRun, values_agree: bool
     ) -> None:
-        self.experiments, self.reference, self.run, self.values_agree = (
-            experiments,
-            reference,
-            run,
-            values_agree,
-        )
+        self.experiments, self.values_agree = experiments, values_agree
+        self.reference, self.run = reference, run
 
     def findings(self) -> Iterator[Finding]:
         reference, run = self.reference, self.run
@@ -134,7 +131,7 @@ class StateComparison:
         return finding("lost-write", path, evidence, site)
 
     def _is_constant(self, path: str, change: Change) -> bool:
-        """Whether this is a cache, filled once from nothing in the data and nothing random."""
+        """Whether this is a cache, filled once from nothing that is data, random or trained."""
         write, first = self.run.call.writes.get(path), self.reference
         if write is None or not all(close(value, change.after) for value in write.values):
             return False
@@ -142,6 +139,10 @@ class StateComparison:
         weights = any(other.place.kind == "parameter" for other in first.changes.values())
         if isinstance(change.after, bool) or weights or first.random:
             return False
+        if self.experiments.subject.module.training:
+            stepped = self.experiments.alone(replace(self.run.repairer.repairs, stepped=True))
+            if not close(stepped.changes.get(path, change).after, change.after):
+                return False
         alone, parallel = self._second_calls
         draws = alone.probes[0].fixed_random.draws == 2 * first.probes[0].fixed_random.draws
         once = path not in alone.changes and path not in alone.assigned_at

@@ -57,9 +57,7 @@ def unaccounted(experiments: Experiments, gpus: int, found: list[Finding]) -> It
             *(_outputs(several, one, steady) if is_stock else ()),
             *_state(several, one),
         ]
-        if not any(
-            difference.in_numbers for difference in differences
-        ):  # else gradients differ too
+        if not any(each.in_numbers for each in differences):  # else gradients differ too
             differences += _gradients(several, one)
         return [
             difference

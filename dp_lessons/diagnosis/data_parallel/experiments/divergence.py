@@ -87,7 +87,11 @@ def _why(step: Operation, twin: Operation, rows: Rows) -> Why:
         for ours, theirs, source in zip(step.operands, twin.operands, step.sources, strict=True)
         if source is None and not any(ours is result for result in step.results)
     ]
-    if step.foreign or not all(_agrees(ours, theirs, rows) for ours, theirs in unlogged):
+    if (
+        step.foreign
+        or step.name.startswith("lift_fresh")
+        or not all(_agrees(ours, theirs, rows) for ours, theirs in unlogged)
+    ):
         return "foreign"
     if step.name.startswith("new_") or step.name.endswith("_like"):
         return "shard"  # its operand gives only a device or a shape

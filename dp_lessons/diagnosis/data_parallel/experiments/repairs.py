@@ -59,6 +59,7 @@ class Repairs:
     training: bool = False  # every layer put in training mode
     warm_up: bool = False  # after one call on one device
     double: bool = False
+    stepped: bool = False  # with other weights, as after an optimizer's step
 
 
 @dataclass

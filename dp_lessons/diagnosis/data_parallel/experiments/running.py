@@ -36,6 +36,8 @@ def prepared(subject: Subject, gpus: int, repairs: Repairs) -> Iterator[StandInC
         torch.cuda.device(0),
     ):
         _spread(subject.wrapper, list(range(gpus)), subject.dim)
+        for weight in stand_ins.trainable.values() if repairs.stepped else ():
+            weight.data = weight.data * 0.9 + 0.01
         for path, layer in layers(subject.module).items():
             layer.training = (layer.training or repairs.training) and path not in repairs.evaluating
             if isinstance(layer, nn.DataParallel):  # with no devices, it just calls its module
@@ -62,7 +64,7 @@ def untouched(
         run, before, states = Run(stand_ins), Snapshot(subject.module), _all_states(stand_ins)
         try:
             with scheduled_replicas(overlap=False):
-                called = subject.wrapper if gpus else subject.module
+                called = subject.wrapper if gpus and not subject.only_parts else subject.module
                 _keep_result(run, call_model(called, stand_ins.args, stand_ins.kwargs))
         except Exception as error:
             run.error = error

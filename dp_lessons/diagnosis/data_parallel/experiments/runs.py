@@ -34,6 +34,7 @@ class Subject:
     kwargs: dict[str, Any]
     dim: int
     users_wrapper: bool = True
+    only_parts: bool = False  # the user calls the module itself, which holds wrapped parts
 
     @property
     def module(self) -> nn.Module:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from dp_lessons.introspect.values import map_tensors
 from dp_lessons.tracing.data_parallel.observer import overriding
 from .repairs import Repairs
 from .running import in_parallel, on_one_device
@@ -42,17 +43,18 @@ class Experiments:
         shard = replace(self.subject, args=tuple(args), kwargs=kwargs)
         return on_one_device(shard, run.repairer.repairs)
 
-    def calls_of(self, wrappers: dict[str, nn.DataParallel]) -> dict[str, Subject]:
-        """The first call that each of the module's wrapped parts gets, when none is spread out."""
-        calls: dict[str, Subject] = {}
+    def calls_of(self, wrappers: dict[str, nn.DataParallel]) -> list[tuple[str, Subject]]:
+        """The calls that the module's wrapped parts get, less those that only repeat another."""
+        calls: dict[object, tuple[str, Subject]] = {}
 
         def note(path: str, _forward: Any, /, *args: Any, **kwargs: Any) -> Any:
             wrapper = wrappers[path]
-            calls.setdefault(path, Subject(wrapper, args, kwargs, getattr(wrapper, "dim", 0)))
+            call = Subject(wrapper, args, kwargs, getattr(wrapper, "dim", 0), users_wrapper=False)
+            form = repr(map_tensors(lambda tensor: tensor.shape, (args, kwargs)))
+            calls.setdefault((path, form), (path, call))
             return wrapper.module(*args, **kwargs)
 
         with ExitStack() as stack:
             for path, wrapper in wrappers.items():
                 stack.enter_context(overriding(wrapper, "forward", partial(note, path)))
-            failed = self.alone(Repairs()).error
-        return {} if failed else {p: replace(c, users_wrapper=False) for p, c in calls.items()}
+            return [] if self.alone(Repairs()).error else list(calls.values())
