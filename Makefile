@@ -23,7 +23,7 @@ unexport SUBMISSIONS OUT ROSTER LESSON LAYOUT ASSIGNMENT
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
 .PHONY: help setup lab status release sample-class grade formgrader gradescope site notebooks \
-	lint test test-gpu test-torch test-transformers test-models test-install sweep bench
+	lint test test-gpu test-torch test-transformers test-models test-stacks test-install sweep bench
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^##/ {print "\n" substr($$0, 4)} /^[a-z-]+:.*## / {printf "  %-18s %s\n", $$1, $$2}' Makefile
@@ -95,16 +95,19 @@ test-torch: ## Run the tests on each supported torch (several GB each)
 
 test-transformers: $(READY) ## Install transformers, and train BERT and GPT-2 under DataParallel
 	"$(PYTHON)" -m pip install --quiet --upgrade --target build/transformers transformers
-	PYTHONPATH=build/transformers "$(PYTHON)" -m pytest tests/extra
+	PYTHONPATH=build/transformers "$(PYTHON)" -m pytest tests/extra/test_transformers.py
 
 test-models: .venv-models/.ready ## Compare diagnose with actual calls of library models (6 GB)
 	.venv-models/bin/python -m tools.library_models
+
+test-stacks: .venv-models/.ready ## Run accelerate, Lightning and the Trainer on simulated GPUs
+	.venv-models/bin/python -m pytest tests/extra/test_stacks.py
 
 # torchvision needs the torch that it was built with.
 .venv-models/.ready: pyproject.toml
 	$(BASE_PYTHON) -m venv .venv-models
 	.venv-models/bin/python -m pip install --quiet torch==2.14.1 torchvision==0.29.1 \
-		transformers timm diffusers accelerate lightning -e .
+		transformers timm diffusers accelerate lightning pytest -e .
 	touch $@
 
 test-install: $(READY) ## Install the bundle, a wheel and the git repository afresh, and use them

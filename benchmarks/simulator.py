@@ -55,7 +55,9 @@ def seconds(step: Step, repeats: int) -> float:
     return statistics.median(times)
 
 
-def slowdown(build: Callable[[], tuple[nn.Module, torch.Tensor]], repeats: int) -> float:
+def slowdown(
+    build: Callable[[], tuple[nn.Module, torch.Tensor]], repeats: int, memory: str | None = None
+) -> float:
     """The two take turns, so that a change in the machine's load falls on both."""
     plain = training_step(build, "cpu")
     with simulated_gpus(2):
@@ -63,7 +65,7 @@ def slowdown(build: Callable[[], tuple[nn.Module, torch.Tensor]], repeats: int) 
     ratios = []
     for _ in range(15):
         baseline = seconds(plain, repeats)
-        with simulated_gpus(2):
+        with simulated_gpus(2, memory):  # a limit switches counting on
             ratios.append(seconds(parallel, repeats) / baseline)
     return statistics.median(ratios)
 
@@ -89,6 +91,11 @@ def main() -> int:
             "step time, 32-64-128 conv net at batch 64",
             slowdown(partial(conv_net, 32, 64, 128), 5),
             1.3,
+        ),
+        (
+            "the same, counting memory",
+            slowdown(partial(conv_net, 32, 64, 128), 5, "16GiB"),
+            2.0,
         ),
         ("resident memory over 2,000 steps", memory, 1.02),
         ("Python objects over 2,000 steps", objects, 1.001),

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from dp_lessons.exercises import expect_error
     from dp_lessons.gpus import launch, simulated_gpus, use_gpus
     from dp_lessons.lessons import exercise
-    from dp_lessons.tracing import trace
+    from dp_lessons.tracing import trace, watch_memory
     from dp_lessons.workspace import status
 
 _HOMES = {
@@ -23,6 +23,7 @@ _HOMES = {
     "status": "workspace",
     "trace": "tracing",
     "use_gpus": "gpus",
+    "watch_memory": "tracing",
 }
 __all__ = sorted(_HOMES)
 

@@ -6,7 +6,6 @@ import torch
 from torch import nn
 
 import dp_lessons
-from dp_lessons.tracing.data_parallel.picture import png
 
 PICTURE = Path(__file__).parent.parent / "docs" / "images" / "lost-buffers.png"
 
@@ -25,7 +24,7 @@ def main() -> None:
     torch.manual_seed(0)
     with dp_lessons.simulated_gpus(2):
         trace = dp_lessons.trace(nn.DataParallel(MyNorm().cuda()), (5 + torch.randn(8, 3)).cuda())
-    PICTURE.write_bytes(png(trace.figure()))
+    PICTURE.write_bytes(trace._repr_png_()[0])
 
 
 if __name__ == "__main__":

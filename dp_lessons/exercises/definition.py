@@ -17,7 +17,7 @@ class Exercise(Declaration):
     _checked: list[Any] = field(default_factory=list, init=False, repr=False)
 
     def check(self, answer: Any) -> Verdict:
-        """ReplicaForward the visible checks on `answer` and show the verdict."""
+        """Run the visible checks on `answer` and show the verdict."""
         verdict = judge(self, answer, self.cases)
         self._checked = [answer]
         display.verdict(self, verdict)
@@ -42,7 +42,7 @@ class Exercise(Declaration):
     def picture(self) -> Trace | None:
         """Trace the DataParallel call at which the last checked answer failed."""
         if not self._checked:
-            display.note("ReplicaForward ex.check(...) first: the picture is of your own answer.")
+            display.note("Run ex.check(...) first: the picture is of your own answer.")
             return None
         (answer,) = self._checked
         found = first_failure(self, answer, self.cases) if self.kind == "code" else None

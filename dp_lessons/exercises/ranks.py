@@ -20,7 +20,8 @@ RANK_ERRORS = {
         "no process group", "Call `dist.init_process_group` before anything that needs the others."
     ),
     "No backend type associated": Mistake("CPU tensor with NCCL", "NCCL carries GPU tensors only."),
-    "RankTimeout": Mistake(
+    "Duplicate GPU|changed GPU": WRONG_GPU,
+    "RankTimeout|CollectiveError": Mistake(
         "a rank waits for ever",
         "Every rank must make the same collective calls, in the same order.",
     ),

@@ -3,10 +3,11 @@
 docs/simulator.md says what is simulated and how the modules of this package fit together.
 """
 
-from dp_lessons.gpus.errors import NotSimulatedError, UnsupportedTorchError
+from dp_lessons.gpus.errors import NotSimulatedError, SimulatedFigureWarning, UnsupportedTorchError
 
 try:
-    from dp_lessons.gpus.ranks.launcher import RankError, RankTimeout, launch
+    from dp_lessons.gpus.collectives.faults import CollectiveError
+    from dp_lessons.gpus.ranks.launcher import RankDeadlock, RankError, RankTimeout, launch
     from dp_lessons.gpus.selection import is_simulated, simulated_gpus, use_gpus, using_gpus
     from dp_lessons.gpus.selftest import self_test
 except (ImportError, AttributeError) as _error:  # these modules name torch's private parts
@@ -15,9 +16,12 @@ except (ImportError, AttributeError) as _error:  # these modules name torch's pr
     raise UnsupportedTorchError.caused_by(_error) from _error
 
 __all__ = [
+    "CollectiveError",
     "NotSimulatedError",
+    "RankDeadlock",
     "RankError",
     "RankTimeout",
+    "SimulatedFigureWarning",
     "UnsupportedTorchError",
     "is_simulated",
     "launch",

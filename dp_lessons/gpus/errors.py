@@ -1,11 +1,13 @@
 """The simulator's own exception, and tracebacks that leave the simulator out."""
 
 import os
+import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 
+from dp_lessons.introspect.source_lines import is_users, model_frames
 from dp_lessons.layout import SIMULATOR_FOLDER
 
 
@@ -37,6 +39,25 @@ def refusing(what: str, advice: str = "It needs a real GPU.") -> Callable[..., N
         raise not_simulated(what, advice)
 
     return refuse
+
+
+class SimulatedFigureWarning(UserWarning):
+    """A figure from simulated GPUs does not mean what it would on real ones."""
+
+
+_warned: set[str] = set()
+
+
+def warn_of_figure(message: str) -> None:
+    frames = enumerate(model_frames(), start=1)
+    level = next((at for at, frame in frames if is_users(frame.f_code.co_filename)), 2)
+    warnings.warn(message, SimulatedFigureWarning, stacklevel=level - 1)
+
+
+def warn_once(topic: str, message: str) -> None:
+    if topic not in _warned:
+        _warned.add(topic)
+        warn_of_figure(message)
 
 
 def hide_own_frames(error: BaseException) -> None:

@@ -6,18 +6,39 @@ from typing import Any
 
 import torch
 
-MAX_GPUS = 8
+from dp_lessons.gpus.hardware import MAX_GPUS, Hardware
+from dp_lessons.gpus.ledger import MemoryLedger
+
 CPU = -1
 DEVICES = tuple(torch.device("cuda", index) for index in range(MAX_GPUS))
 
 
 class Machine:
-    """A number of GPUs, with what belongs to them rather than to a thread."""
+    """Some GPUs, with what belongs to them rather than to a thread."""
 
-    def __init__(self, count: int) -> None:
-        self.count = count
+    def __init__(self, hardware: Hardware) -> None:
+        self.hardware = hardware
+        self.visible = hardware.visible()  # which of them are cuda:0, cuda:1 and so on
+        self.count = len(self.visible)
         self.generators: tuple[torch.Generator, ...] = ()
-        self.used_by: int | None = None  # the first process to put something on a GPU
+        self.used_by: int | None = None  # the process that initialised CUDA
+        self.has_worked = False  # whether a tensor has been put on a GPU
+        self.has_wrappers = False  # whether a tensor subclass such as DTensor has been on one
+        self.ledger: MemoryLedger | None = None  # until somebody asks about memory
+
+    def device_count(self) -> int:
+        """Until CUDA is initialised, this follows CUDA_VISIBLE_DEVICES."""
+        if self.used_by is None:
+            self.visible = self.hardware.visible()
+            self.count = torch.cuda._cached_device_count = len(self.visible)
+            torch.cuda.default_generators = self.generators[: self.count]  # type: ignore[assignment]
+        return self.count
+
+    def initialise(self) -> None:
+        if self.used_by is None:
+            if not self.device_count():
+                raise RuntimeError("No CUDA GPUs are available")
+            self.used_by = os.getpid()
 
 
 class _ThreadState(threading.local):
@@ -29,6 +50,9 @@ class _ThreadState(threading.local):
     replicas: Any = None  # the schedule of those that it is starting
     spread = 0  # how many numbers it has scattered and broadcast since its last replicas ran
     working_on = CPU  # the device of the operator that is running
+    allocating_on: int | None = None  # where kernels allocate; None is where their operands are
+    last_allocated_on = CPU
+    collective_on: int | None = None  # the device of the collectives that C++ is making for it
 
     def __init__(self) -> None:
         self.streams: dict[int, Any] = {}
@@ -58,10 +82,10 @@ def checked(index: int) -> int:
     return index
 
 
-def _refuse_forked_worker(machine: Machine) -> None:
-    if machine.used_by is None:
-        machine.used_by = os.getpid()
-    elif torch.utils.data.get_worker_info() and machine.used_by != os.getpid():
+def _use(machine: Machine) -> None:
+    machine.initialise()
+    machine.has_worked = True
+    if torch.utils.data.get_worker_info() and machine.used_by != os.getpid():
         raise RuntimeError(
             "Cannot re-initialize CUDA in forked subprocess. To use CUDA with multiprocessing, "
             "you must use the 'spawn' start method"
@@ -74,10 +98,11 @@ def gpu_named(device: Any) -> int:
         if not isinstance(device, str) and hasattr(device, "__index__"):
             if device < 0:
                 raise RuntimeError("Device index must not be negative")
+            machines[-1].initialise()
             device = DEVICES[checked(int(device))]
         else:
             device = torch.device(device)
     if device.type != "cuda":
         return CPU
-    _refuse_forked_worker(machines[-1])
+    _use(machines[-1])
     return checked(thread.device if device.index is None else device.index)

@@ -1,5 +1,6 @@
 """Attribute replacements that can be undone exactly."""
 
+from collections.abc import Callable
 from typing import Any
 
 _ABSENT = object()
@@ -26,11 +27,16 @@ class Patches:
             getattr(owner, name)
         self.add(owner, **attributes)
 
+    def on_undo(self, action: Callable[[], None]) -> None:
+        self._originals.append((action, "", None))
+
     def undo(self) -> None:
         """Put everything back. If interrupted, it can be called again and carries on."""
         while self._originals:
             owner, name, original = self._originals[-1]
-            if original is not _ABSENT:
+            if not name:
+                owner()
+            elif original is not _ABSENT:
                 setattr(owner, name, original)
             elif name in vars(owner):
                 delattr(owner, name)

@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 
-from dp_lessons.gpus.machine import MAX_GPUS, machines
+from dp_lessons.gpus.children.environment import inherited
+from dp_lessons.gpus.hardware import Hardware, asked_for, check_count
+from dp_lessons.gpus.machine import machines
 from dp_lessons.gpus.patcher import Patches
 from dp_lessons.gpus.patches.threads import prepare_autograd
 from dp_lessons.gpus.selftest import self_test
@@ -21,13 +23,6 @@ _process_wide: Simulation | None = None
 def is_simulated() -> bool:
     """Whether the GPUs that torch now reports are simulated."""
     return bool(machines)
-
-
-def check_count(n: int) -> None:
-    if isinstance(n, bool) or not isinstance(n, int):
-        raise TypeError(f"The number of GPUs must be an integer, not {n!r}.")
-    if not 1 <= n <= MAX_GPUS:
-        raise ValueError(f"The number of GPUs must be from 1 to {MAX_GPUS}, not {n}.")
 
 
 def wants_real(n: int) -> bool:
@@ -57,8 +52,7 @@ def real_gpu_count() -> int:
     return _real_count
 
 
-def _prepare(n: int) -> None:
-    check_count(n)
+def _prepare() -> None:
     real_gpu_count()
     _test_once()
 
@@ -72,7 +66,7 @@ class _StartsSimulation:
     """Unpickling this, as a spawned process does first of all, simulates the parent's GPUs."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return simulate_for_process, (machines[-1].count,)
+        return simulate_for_process, (machines[-1].hardware,)
 
 
 def _pass_on_to_children(patches: Patches) -> None:
@@ -83,25 +77,43 @@ def _pass_on_to_children(patches: Patches) -> None:
     )
 
 
-def use_gpus(n: int = 2) -> None:
+def use_gpus(n: int = 2, memory: int | str | None = None) -> None:
     """Give the whole process `n` GPUs: real ones if there are that many, else simulated.
 
-    Prints one line that says which. Calling it again is harmless, and may change the number.
+    `memory` limits each, in bytes or as a size like "64MiB". Prints one line that says which GPUs
+    it chose. Calling it again is harmless, and may change the number and the limit.
     """
-    check_count(n)
-    if wants_real(n):
-        found = real_gpu_count()
-        print(f"Using {found} real GPU{'s' * (found > 1)} ({torch.cuda.get_device_name(0)}).")
-    else:
-        simulate_for_process(n)
-        print(f"Using {n} simulated GPU{'s' * (n > 1)}: real PyTorch, computed on the CPU.")
+    print(provide(asked_for(n, memory)))
 
 
-def simulate_for_process(n: int) -> None:
-    """Simulate `n` GPUs from now on, beneath any `simulated_gpus` block that is open."""
+def provide(hardware: Hardware) -> str:
+    n = hardware.gpus
+    if not wants_real(n):
+        simulate_for_process(hardware)
+        return f"Using {n} simulated GPU{'s' * (n > 1)}: real PyTorch, computed on the CPU."
+    found = real_gpu_count()
+    for index in range(found) if hardware.memory else ():
+        total = torch.cuda.get_device_properties(index).total_memory
+        torch.cuda.set_per_process_memory_fraction(min((hardware.memory or 0) / total, 1.0), index)
+    return f"Using {found} real GPU{'s' * (found > 1)} ({torch.cuda.get_device_name(0)})."
+
+
+def simulate_as_parent_did() -> None:
+    """Called as `import torch` ends. The self-test's threads would wait for that import."""
+    if hardware := inherited():
+        real_gpu_count()
+        _start_for_process(hardware)
+
+
+def simulate_for_process(hardware: Hardware) -> None:
+    """Simulate from now on, beneath any `simulated_gpus` block that is open."""
+    _prepare()
+    _start_for_process(hardware)
+
+
+def _start_for_process(hardware: Hardware) -> None:
     global _process_wide
-    _prepare(n)
-    previous, simulation = _process_wide, Simulation(n, _pass_on_to_children)
+    previous, simulation = _process_wide, Simulation(hardware, _pass_on_to_children)
     try:
         simulation.start(outermost=True)
     except BaseException:
@@ -113,13 +125,14 @@ def simulate_for_process(n: int) -> None:
 
 
 @contextlib.contextmanager
-def simulated_gpus(n: int = 2) -> Iterator[None]:
+def simulated_gpus(n: int = 2, memory: int | str | None = None) -> Iterator[None]:
     """Simulate `n` GPUs inside the block, whatever the machine has. Blocks may nest.
 
     Afterwards torch is as it was. Outside any simulation, tensors made here are CPU tensors.
     """
-    _prepare(n)
-    simulation = Simulation(n, _pass_on_to_children)
+    hardware = asked_for(n, memory)
+    _prepare()
+    simulation = Simulation(hardware, _pass_on_to_children)
     try:
         simulation.start()
         yield

@@ -3,6 +3,7 @@
 import torch
 
 from dp_lessons.gpus.errors import UnsupportedTorchError
+from dp_lessons.gpus.hardware import asked_for
 from dp_lessons.gpus.simulation import Simulation
 
 
@@ -32,7 +33,7 @@ def _exercise() -> None:
 
 def self_test() -> None:
     """Raise `UnsupportedTorchError` unless DataParallel works on two simulated GPUs."""
-    simulation = Simulation(2)
+    simulation = Simulation(asked_for(2))
     try:
         simulation.start()
         with torch.inference_mode(False), torch.enable_grad():

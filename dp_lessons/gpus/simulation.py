@@ -4,6 +4,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from dp_lessons.gpus.children.environment import inherited, pass_on
+from dp_lessons.gpus.hardware import Hardware
 from dp_lessons.gpus.machine import Machine, machines, thread
 from dp_lessons.gpus.ops import autograd, hooks
 from dp_lessons.gpus.patcher import Patches
@@ -12,8 +14,10 @@ from dp_lessons.gpus.patches import (
     compilers,
     cuda_api,
     grouping,
+    legacy_types,
+    memory_api,
     nccl,
-    refusals,
+    real_only,
     shortcuts,
     storage,
     streams,
@@ -23,7 +27,9 @@ from dp_lessons.gpus.patches import (
 
 _PARTS: tuple[Any, ...] = (
     cuda_api,
-    refusals,
+    legacy_types,
+    memory_api,
+    real_only,
     streams,
     storage,
     shortcuts,
@@ -40,9 +46,10 @@ _lock = threading.RLock()
 class Simulation:
     """One machine, entered by one thread. `stop` undoes however much of `start` was done."""
 
-    def __init__(self, count: int, *installers: Callable[[Patches], None]) -> None:
-        self.machine = Machine(count)
+    def __init__(self, hardware: Hardware, *installers: Callable[[Patches], None]) -> None:
+        self.machine = Machine(hardware)
         self._installers = [*(part.install for part in _PARTS), *installers]
+        self._inherited = None if machines else inherited()
         self._outer = thread.device, thread.streams
         self._holder: int | None = None  # the thread that this keeps in the simulation
 
@@ -57,6 +64,7 @@ class Simulation:
             if machines[-1] is self.machine:
                 thread.device, thread.streams = 0, {}
             cuda_api.switch_to(machines[-1])
+            pass_on(machines[-1].hardware)
 
     def stop(self) -> None:
         try:
@@ -75,6 +83,7 @@ class Simulation:
                 thread.device, thread.streams = self._outer
             if self.machine in machines:
                 machines.remove(self.machine)
+            pass_on(machines[-1].hardware if machines else self._inherited)
             if machines:
                 cuda_api.switch_to(machines[-1])
             else:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch._C import DisableTorchFunction, _DisableTorchDispatch, _functorch
 
-from dp_lessons.gpus.machine import CPU
+from dp_lessons.gpus.machine import CPU, machines
 
 TAG = "_simulated_gpu"
 MIXED = -2
@@ -25,6 +25,11 @@ _transforms_active = torch._C._are_functorch_transforms_active
 _storage = torch._C.TensorBase.untyped_storage
 
 
+def is_wrapper(kind: type) -> bool:
+    """Whether a subclass, such as DTensor, keeps its numbers in tensors that it holds."""
+    return hasattr(kind, "__tensor_flatten__")
+
+
 def holder(tensor: Tensor) -> Any:
     """The object that carries a tensor's tag."""
     if type(tensor) in _PLAIN and not _transforms_active():
@@ -33,6 +38,10 @@ def holder(tensor: Tensor) -> Any:
         except RuntimeError:
             pass
     with DisableTorchFunction(), _DisableTorchDispatch():
+        if is_wrapper(type(tensor)):
+            if machines:
+                machines[-1].has_wrappers = True
+            return holder(getattr(tensor, tensor.__tensor_flatten__()[0][0]))  # type: ignore[attr-defined]
         while _functorch.is_functorch_wrapped_tensor(tensor):
             tensor = _functorch.get_unwrapped(tensor)
         try:
@@ -56,15 +65,21 @@ def tag_of(tensor: Tensor) -> int | None:
 
 def place(tensor: Tensor, index: int) -> Tensor:
     """Put a tensor, and every view of it, on a device."""
-    setattr(holder(tensor), TAG, index)
+    tag(holder(tensor), index)
     return tensor
+
+
+def tag(storage: Any, index: int) -> None:
+    setattr(storage, TAG, index)
+    if machines and (ledger := machines[-1].ledger):
+        ledger.enter(storage, index)
 
 
 def settle(result: Any, index: int) -> None:
     """Put those tensors of a result that have no device yet on this one."""
     if isinstance(result, Tensor):
         if not hasattr(storage := holder(result), TAG):
-            setattr(storage, TAG, index)
+            tag(storage, index)
     elif isinstance(result, (tuple, list)):
         for item in result:
             settle(item, index)

@@ -98,6 +98,15 @@ def current_site() -> Site | None:
     return None
 
 
+def script_stack() -> list[tuple[str, int]]:
+    """The user's running lines, outermost first. Installed libraries count if there are none."""
+    lines = []
+    for frame in model_frames():
+        if is_users(frame.f_code.co_filename):
+            lines.append((frame.f_code.co_filename, frame.f_lineno))
+    return [line for line in reversed(lines) if not is_installed(line[0])] or lines[::-1]
+
+
 def error_site(error: BaseException) -> Site | None:
     """The innermost line of the user's code that an exception passed through."""
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):

@@ -4,16 +4,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 __all__ = [
     "DispatchMode",
     "hook_tables",
+    "in_backward",
+    "inner_tensors",
     "named_operands",
+    "own_weights",
     "parameters_exposed",
     "plain_attributes",
     "registries",
+    "tree_leaves",
 ]
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) | {
@@ -52,6 +58,28 @@ def hook_tables(module: nn.Module) -> dict[str, dict[int, Any]]:
 def plain_attributes(module: nn.Module) -> dict[str, Any]:
     """What was assigned to `module` without being registered."""
     return {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() >= 0
+
+
+def own_weights(module: nn.Module) -> list[Tensor]:
+    """The parameters and buffers directly on a module or a replica."""
+    tables = (
+        vars(module).get(name, {}) for name in ("_parameters", "_buffers", "_former_parameters")
+    )
+    return [tensor for table in tables for tensor in table.values() if tensor is not None]
+
+
+def inner_tensors(value: Any) -> list[Tensor]:
+    """The dense tensors that hold a value's numbers in this process: a DTensor's shard, say."""
+    if not isinstance(value, Tensor):
+        return []
+    if hasattr(value, "__tensor_flatten__"):
+        names = value.__tensor_flatten__()[0]
+        return [inner for name in names for inner in inner_tensors(getattr(value, name))]
+    return [value] if value.layout is torch.strided else []
 
 
 @contextmanager

@@ -183,7 +183,7 @@ LESSON = Lesson(
         ),
         Exercise(
             "wrapper-and-batch-axis/custom-method",
-            "ReplicaForward another method in parallel",
+            "Run another method in parallel",
             answer="embed_all",
             points=2,
             minutes=6,

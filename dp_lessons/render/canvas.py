@@ -101,18 +101,33 @@ class Canvas:
             )
         )
 
-    def line(self, points: list[tuple[float, float]], colour: str, weight: float = 1) -> None:
+    def line(
+        self,
+        points: list[tuple[float, float]],
+        colour: str,
+        weight: float = 1,
+        *,
+        dashed: bool = False,
+        layer: float = 1,
+    ) -> None:
         xs, ys = zip(*points, strict=True)
-        self._artists.append(Line2D(xs, ys, color=colour, linewidth=weight * _POINTS, zorder=1))
+        style: Any = (0, (3, 2)) if dashed else "solid"
+        self._artists.append(
+            Line2D(xs, ys, linewidth=weight * _POINTS, linestyle=style, color=colour, zorder=layer)
+        )
+
+    def area(self, corners: list[tuple[float, float]], fill: str, layer: float = 2) -> None:
+        self._artists.append(Polygon(corners, facecolor=fill, edgecolor="none", zorder=layer))
 
     def arrowhead(self, x: float, y: float, colour: str) -> None:
         """Draw the head of an arrow that points down at (x, y)."""
-        corners = [(x - 4, y - 7), (x + 4, y - 7), (x, y)]
-        self._artists.append(Polygon(corners, facecolor=colour, edgecolor="none", zorder=1))
+        self.area([(x - 4, y - 7), (x + 4, y - 7), (x, y)], colour, layer=1)
 
-    def figure(self, height: float, background: str) -> Figure:
+    def figure(self, height: float, background: str, description: str = "") -> Figure:
+        """`description` is for those who cannot see the picture."""
         figure = Figure((self.width / DPI, height / DPI), DPI, facecolor=background)
         figure.set_layout_engine("none")
+        figure.set_label(description)
         FigureCanvasAgg(figure)
         flip = Affine2D().scale(1 / self.width, -1 / height).translate(0, 1) + figure.transFigure
         for artist in self._artists:

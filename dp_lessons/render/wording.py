@@ -15,3 +15,11 @@ def clip(text: str, width: int) -> str:
 def listing(items: Iterable[Any]) -> str:
     *others, last = map(str, items)
     return f"{', '.join(others)} and {last}" if others else last
+
+
+def amount(size: float) -> str:
+    """A number of bytes, as CUDA's messages write it."""
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if size > scale:
+            return f"{size / scale:.2f} {unit}"
+    return f"{size:.0f} bytes"

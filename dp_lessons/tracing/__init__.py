@@ -1,6 +1,8 @@
-"""One call of an `nn.DataParallel` as plain data, and its pictures."""
+"""What a run did, as plain data that draws itself."""
 
 from dp_lessons.tracing.data_parallel.recorder import trace
 from dp_lessons.tracing.data_parallel.result import Trace
+from dp_lessons.tracing.memory.recorder import watch_memory
+from dp_lessons.tracing.memory.result import MemoryTrace
 
-__all__ = ["Trace", "trace"]
+__all__ = ["MemoryTrace", "Trace", "trace", "watch_memory"]

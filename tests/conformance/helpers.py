@@ -1,3 +1,4 @@
+import os
 import re
 
 import pytest
@@ -18,6 +19,13 @@ def raises(kind, *fragments):
 
 def ones(device, *shape, **kwargs):
     return torch.ones(shape, device=device, **kwargs)
+
+
+def join(backend="nccl", **kwargs):
+    rank = int(os.environ["LOCAL_RANK"])
+    torch.cuda.set_device(rank)
+    torch.distributed.init_process_group(backend, **kwargs)
+    return rank
 
 
 class Calls(torch.nn.Module):

@@ -12,14 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
 from dp_lessons.gpus import RankError, launch
-from tests.conformance.helpers import assert_same, raises
-
-
-def join(backend="nccl", **kwargs):
-    rank = int(os.environ["LOCAL_RANK"])
-    torch.cuda.set_device(rank)
-    dist.init_process_group(backend, **kwargs)
-    return rank
+from tests.conformance.helpers import assert_same, join, raises
 
 
 def train(model, batches):

@@ -1,12 +1,16 @@
 """Random numbers, and the everyday parts of `torch.cuda` and `torch.accelerator`."""
 
 import copy
+import re
+from importlib.resources import files
 
+import pytest
 import torch
+import torch.cuda.comm
 from torch import nn
 from torch.cuda import current_device, is_available
 
-from tests.conformance.helpers import GPU0, GPU1, ones, raises
+from tests.conformance.helpers import GPU0, GPU1, assert_same, ones, raises
 
 
 def test_each_device_has_its_own_sequence():
@@ -88,10 +92,30 @@ def test_streams_and_events():
     assert done.query() and side.device == x.device == GPU1 and x.tolist() == [2, 2]
 
 
-def test_allocated_memory_counts_live_tensors():
-    torch.cuda.empty_cache()
-    before = torch.cuda.memory_allocated(1)
-    x = ones(1, 1024)[1:]
-    assert torch.cuda.memory_allocated(1) == before + 4096
-    del x
-    assert torch.cuda.memory_allocated(1) == before
+def test_every_property_of_a_device_and_a_stream():
+    stubs = (files("torch") / "_C" / "__init__.pyi").read_text(encoding="utf-8")
+    fields = re.findall(r"(\w+):", stubs.split("class _CudaDeviceProperties:")[1].split("\n\n")[0])
+    properties = torch.cuda.get_device_properties(0)
+    assert len(fields) > 8 and [name for name in fields if not hasattr(properties, name)] == []
+    least, greatest = torch.cuda.Stream.priority_range()
+    assert greatest <= least
+
+
+@pytest.mark.parametrize("name", ["FloatTensor", "LongTensor"])
+def test_a_legacy_cpu_constructor_refuses_a_tensor_on_a_gpu(name):
+    kind = getattr(torch, name)
+    with pytest.raises(TypeError):
+        kind(ones(0, 3, dtype=kind.dtype))
+
+
+def test_local_response_norm_takes_half():
+    x = ones(0, 1, 4, 3, 3)
+    assert_same(nn.LocalResponseNorm(2)(x.half()).float(), nn.LocalResponseNorm(2)(x), tol=1e-2)
+
+
+def test_scatter_into_outputs_of_the_wrong_shape():
+    for first in (ones(0, 1, 2, 4), ones(0, 2, 3)):
+        with raises(RuntimeError, "Output tensor at index 0 has incorrect shape"):
+            torch.cuda.comm.scatter(ones(0, 4, 4), out=[first, ones(1, 2, 4)])
+    with raises(RuntimeError, "Total size for output tensors along scatter dim 0 does not match"):
+        torch.cuda.comm.scatter(ones(0, 4, 4), dim=-2, out=[ones(0, 1, 4), ones(1, 2, 4)])

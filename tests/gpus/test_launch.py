@@ -110,7 +110,7 @@ def test_a_collective_that_one_rank_skips_is_explained():
         if rank() == 0:
             dist.all_reduce(torch.ones(1, device=0))
 
-    with pytest.raises(RankError, match="Rank 1 had already finished"):
+    with pytest.raises(RankError, match="rank 1  had already finished"):
         launch(worker, 2)
 
 
@@ -205,24 +205,15 @@ def test_freeing_ddp_after_its_group_does_not_deadlock():
     assert launch(lambda: len([once() for _ in range(20)]), 2) == [20, 20]
 
 
-def test_no_rank_can_leave_while_another_is_still_connecting(tmp_path):
-    def join():
-        c10d = dist.distributed_c10d
-        gloo = c10d.ProcessGroupGloo
+def test_nccl_connects_only_when_it_is_given_a_device(tmp_path):
+    def join(name, device):
+        if rank() == 1:
+            while not (device or (tmp_path / "0 is past").exists()):
+                time.sleep(0.01)
+            (tmp_path / name).touch()
+        dist.init_process_group("nccl", device_id=rank() if device else None)
+        came = (tmp_path / name).exists()
+        (tmp_path / "0 is past").touch()
+        return came
 
-        class Slow(type):
-            def __call__(cls, *args, **kwargs):
-                backend = gloo(*args, **kwargs)
-                time.sleep(0.5)
-                (tmp_path / "connected").touch()
-                return backend
-
-            def __instancecheck__(cls, value):
-                return isinstance(value, gloo)
-
-        if rank() == 2:
-            c10d.ProcessGroupGloo = Slow("SlowGloo", (), {})
-        dist.init_process_group("nccl")
-        return (tmp_path / "connected").exists()
-
-    assert launch(join, 3) == [True] * 3
+    assert [launch(join, 2, str(device), device)[0] for device in (False, True)] == [False, True]

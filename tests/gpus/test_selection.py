@@ -238,17 +238,10 @@ def test_the_self_test_leaves_no_trace():
 @pytest.mark.parametrize(
     "use",
     [
-        lambda: torch.cuda.Event(enable_timing=True).elapsed_time(torch.cuda.Event()),
-        lambda: torch.cuda.max_memory_allocated(),
-        lambda: torch.cuda.memory_reserved(),
-        lambda: torch.accelerator.max_memory_allocated(),
-        lambda: torch.cuda.mem_get_info(),
-        lambda: torch.cuda.set_per_process_memory_fraction(0.5),
         lambda: torch.cuda.CUDAGraph(),
-        lambda: torch.autograd.profiler.profile(use_device="cuda"),
         lambda: torch.export.export(nn.Linear(1, 1).cuda(), (torch.ones(1).cuda(),)),
         lambda: torch.set_default_tensor_type("torch.cuda.FloatTensor"),
-        lambda: torch.cuda.utilization(),
+        lambda: torch.cuda.current_blas_handle(),
         lambda: torch.cuda._compile_kernel("", "kernel"),
         lambda: torch.ones(1).cuda().__dlpack__(),
         lambda: torch.ones(1).cuda().__cuda_array_interface__,

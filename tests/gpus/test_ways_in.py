@@ -10,7 +10,6 @@ import pytest
 import torch
 
 from dp_lessons import cli
-from dp_lessons import gpus as package
 
 ROOT = Path(__file__).parents[2]
 
@@ -77,6 +76,10 @@ def test_run_keeps_a_modules_exit_status(python, tmp_path):
         ([], "name a script"),
         (["absent.py"], "no file absent.py"),
         (["--gpus", "9", __file__], "1 to 8"),
+        (["--memory", "lots", __file__], "memory must be"),
+        (["--nodes", "2", __file__], "--nodes needs --ranks"),
+        (["--ranks", "3", "--nodes", "2", __file__], "cannot be shared equally"),
+        (["--ranks", "2", sys.executable], "--ranks takes a script"),
     ],
 )
 def test_run_with_bad_arguments(args, message, capsys):
@@ -84,12 +87,19 @@ def test_run_with_bad_arguments(args, message, capsys):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("torchrun", [True, False], ids=["torchrun", "mp.spawn"])
-def test_an_unchanged_ddp_script(python, tmp_path, torchrun):
+RUN, TORCHRUN = ("-m", "dp_lessons", "run"), ("--standalone", "--nproc-per-node", "2")
+LAUNCHERS = {
+    "mp.spawn": RUN,
+    "--ranks": (*RUN, "--ranks", "2"),
+    "under torchrun": ("-m", "torch.distributed.run", *TORCHRUN, *RUN),
+    "over torchrun": (*RUN, "torchrun", *TORCHRUN),
+}
+
+
+@pytest.mark.parametrize("command", LAUNCHERS.values(), ids=LAUNCHERS)
+def test_an_unchanged_ddp_script(python, tmp_path, command):
     (tmp_path / "train.py").write_text(DDP_SCRIPT)
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", "2"]
-    launcher += ["--master-addr", "127.0.0.1", "--master-port", str(package.launcher._free_port())]
-    done = python(*(launcher if torchrun else []), "-m", "dp_lessons", "run", "train.py")
+    done = python(*command, "train.py")
     assert done.returncode == 0, done.stderr
     assert sorted(done.stdout.splitlines()) == ["cuda:0 1.0", "cuda:1 1.0"]
 

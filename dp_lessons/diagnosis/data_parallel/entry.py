@@ -14,7 +14,7 @@ from dp_lessons import gpus as devices
 from dp_lessons.diagnosis.findings import Finding, checked_ignore
 from dp_lessons.diagnosis.kinds import Severity
 from dp_lessons.diagnosis.report import Diagnosis
-from dp_lessons.gpus.machine import MAX_GPUS
+from dp_lessons.gpus.hardware import MAX_GPUS
 from dp_lessons.introspect.places import join, layers, walk
 from dp_lessons.introspect.torch_internals import registries
 from dp_lessons.introspect.values import has_numbers, tensors_in

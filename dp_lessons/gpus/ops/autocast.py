@@ -11,12 +11,15 @@ from dp_lessons.gpus.machine import CPU
 from dp_lessons.gpus.ops import metadata, moves
 from dp_lessons.gpus.tags import gpu_of, tensors_in
 
+_POWERS = ("matrix_power", "linalg_matrix_power")
 # Operators that get their policy from one that they call, or from cuDNN.
 _LIKE = {
     **dict.fromkeys(("lstm", "gru", "rnn_tanh", "rnn_relu"), "lstm_cell"),
     **dict.fromkeys(("cross_entropy_loss", "nll_loss_nd"), "nll_loss"),
     **dict.fromkeys(("norm", "linalg_norm", "pairwise_distance"), "dist"),
-    **dict.fromkeys(("linalg_matmul", "inner"), "matmul"),
+    **dict.fromkeys(("linalg_matmul", *_POWERS), "matmul"),
+    **dict.fromkeys(("trapezoid", "trapz", "cumulative_trapezoid"), "sum"),
+    "inner": "tensordot",
     "square": "pow",
     "arccos": "acos",
     "arcsin": "asin",
@@ -60,7 +63,7 @@ def cast_arguments(name: str, args: Any, kwargs: moves.Kwargs) -> tuple[Any, mov
     policy = metadata.autocast_policies().get(_LIKE.get(name, name))
     values = (*args, *kwargs.values())
     dtype = torch.get_autocast_dtype("cuda")
-    if policy is None:
+    if policy is None or (name in _POWERS and kwargs.get("n", values[-1]) < 2):  # no product yet
         return args, kwargs
     if policy == "FP32_SET_OPT_DTYPE" and any(isinstance(value, torch.dtype) for value in values):
         return args, kwargs

@@ -15,6 +15,7 @@ from torch.autograd.function import BackwardCFunction, Function
 
 from dp_lessons.gpus.errors import hide_own_frames
 from dp_lessons.gpus.machine import CPU, device_name, mode_is_on
+from dp_lessons.gpus.ops.counting import allocating_on
 from dp_lessons.gpus.ops.moves import ARRIVES, move
 from dp_lessons.gpus.patcher import Patches
 from dp_lessons.gpus.tags import gpu_of, place, tag_of
@@ -117,9 +118,7 @@ def _backward(original: Callable[..., Any]) -> Callable[..., Any]:
     def apply(node: Any, *gradients: Any) -> Any:
         try:
             with DisableTorchFunction():
-                if hasattr(
-                    node, "_part_of_an_operator"
-                ):  # its backward sees no devices, as its forward did not
+                if hasattr(node, "_part_of_an_operator"):  # its forward saw no devices either
                     return original(node, *gradients)
                 inputs, outputs = _noted_devices(node, gradients)
                 gradients = tuple(map(deliver, gradients, outputs))
@@ -140,7 +139,7 @@ def _run_backward(original: Callable[..., Any]) -> Callable[..., Any]:
         try:
             with DisableTorchFunction():
                 gradients = _accept(gradients, _end_devices(outputs))
-            result = original(outputs, gradients, *args, **kwargs)
+            result = allocating_on(None, original, (outputs, gradients, *args), kwargs)
             if not result:
                 return result
             with DisableTorchFunction():

@@ -7,37 +7,30 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._C import DisableTorchFunction
 
 from dp_lessons.gpus.errors import hide_own_frames
 from dp_lessons.gpus.machine import CPU
 from dp_lessons.gpus.ops import random, rules
+from dp_lessons.gpus.ops.kernel_mode import KernelMode
 from dp_lessons.gpus.tags import settle, tag_of, tensors_in
-from dp_lessons.introspect.torch_internals import DispatchMode
 
 
-class _Watcher(DispatchMode):
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        with DisableTorchFunction():
-            return _run_kernel(func, args, kwargs or {})
-
-
-def _run_kernel(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    devices = set(map(tag_of, tensors_in((*args, *kwargs.values())))) - {None}
-    index = next(iter(devices), None)
-    if len(devices) > 1:
-        index = rules.result_device(op, args, kwargs)
-        if index is None:
-            return watch(op._op_dk, (torch._C.DispatchKey.CompositeExplicitAutograd, *args), kwargs)
-    if torch.Tag.nondeterministic_seeded in op.tags:
-        result = random.draw(CPU if index is None else index, op._op, args, kwargs)
-    else:
-        result = op._op(*args, **kwargs)
-    if index is not None:
-        settle(result, index)
-    return result
+class _Watcher(KernelMode):
+    def run_kernel(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        devices = set(map(tag_of, tensors_in((*args, *kwargs.values())))) - {None}
+        index = next(iter(devices), None)
+        if len(devices) > 1:
+            index = rules.result_device(op, args, kwargs)
+            if index is None:
+                key = torch._C.DispatchKey.CompositeExplicitAutograd
+                return watch(op._op_dk, (key, *args), kwargs)
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            result = random.draw(CPU if index is None else index, op._op, args, kwargs)
+        else:
+            result = op._op(*args, **kwargs)
+        if index is not None:
+            settle(result, index)
+        return result
 
 
 _watcher = _Watcher()

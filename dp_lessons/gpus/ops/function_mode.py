@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _pop_torch_function_stack, _push_on_torch_function_stack
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch._ops import HigherOrderOperator
+from torch.overrides import TorchFunctionMode
 from torch.utils._device import _device_constructors
 
 from dp_lessons.gpus.errors import hide_own_frames
 from dp_lessons.gpus.machine import machines
 from dp_lessons.gpus.ops import metadata, moves, operators, sync_batch_norm, tensor_methods
+from dp_lessons.gpus.reentry import with_mode_inside
 
 Handler = Callable[[Any, Any, dict[str, Any]], Any]
 
@@ -35,8 +36,10 @@ def _handler_for(func: Any) -> Handler | None:
         return None
     # A Python method that shadows a C++ one would be handed back to us by its own super() call.
     shadows = getattr(Tensor, name, None) is func and name in vars(torch._C.TensorBase)
-    if isinstance(func, FunctionType) and not shadows:
+    if isinstance(func, (FunctionType, HigherOrderOperator)) and not shadows:
         return _WRITTEN_IN_PYTHON
+    if getattr(func, "__module__", "").startswith("torch._ops._c10d_functional"):
+        return operators.FunctionalCollective(name).handle
     if func in _device_constructors():
         if name in _FROM_DATA or name.startswith("sparse_"):
             return moves.from_data
@@ -63,16 +66,7 @@ class FunctionMode(TorchFunctionMode):
                 return func(*args, **kwargs) if kwargs else func(*args)
             if handler is not _WRITTEN_IN_PYTHON:
                 return handler(func, args, kwargs or {})
-            _push_on_torch_function_stack(self)  # a mode is off inside the call that it handles
-            try:
-                for kind in types:
-                    if kind is not Tensor:
-                        result = kind.__torch_function__(func, types, args, kwargs or {})
-                        if result is not NotImplemented:
-                            return result
-                return redispatch_function(func, types, args, kwargs)
-            finally:
-                _pop_torch_function_stack()
+            return with_mode_inside(func, types, args, kwargs or {})
         except BaseException as error:
             hide_own_frames(error)
             raise

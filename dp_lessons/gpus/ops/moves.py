@@ -9,15 +9,18 @@ from torch import Tensor
 from torch._C import DisableTorchFunction
 from torch.utils._device import DeviceContext
 
-from dp_lessons.gpus.machine import CPU, gpu_named, thread
+from dp_lessons.gpus.machine import CPU, gpu_named, machines, thread
 from dp_lessons.gpus.ops import random
+from dp_lessons.gpus.ops.counting import allocating_on
 from dp_lessons.gpus.tags import gpu_of, holder, place, settle
 
 Kwargs = dict[str, Any]
 PINNED = "_simulated_pinned"  # an attribute of storages
 ARRIVES = "simulated_gpu"  # a key in the metadata of a copy's graph node
 
-_to = torch._C.TensorBase.to
+
+def _to(target: int, *args: Any, **kwargs: Any) -> Tensor:
+    return allocating_on(target, torch._C.TensorBase.to, args, kwargs)
 
 
 def run_on(
@@ -27,7 +30,12 @@ def run_on(
     if kwargs.get("generator") is not None:
         random.check_generator(kwargs["generator"], index)
     thread.working_on = index
-    result = random.draw(index, func, args, kwargs) if draws else func(*args, **kwargs)
+    if draws or kwargs.get("generator") is not None:
+        result = allocating_on(index, random.draw, (index, func, args, kwargs), {})
+    elif machines and (machines[-1].ledger or machines[-1].has_wrappers):
+        result = allocating_on(index, func, args, kwargs)
+    else:
+        result = func(*args, **kwargs)
     if index != CPU:
         settle(result, index)
     return result
@@ -44,7 +52,7 @@ class SendGradient:
         if gradients[0] is None:
             return None
         with DisableTorchFunction():
-            return (_arrive(_to(gradients[0], copy=True), self.target, self.source),)
+            return (_arrive(_to(self.source, gradients[0], copy=True), self.target, self.source),)
 
 
 def _arrive(copy: Tensor, source: int, target: int) -> Tensor:
@@ -58,7 +66,7 @@ def _arrive(copy: Tensor, source: int, target: int) -> Tensor:
 
 def copy_to(tensor: Tensor, index: int) -> Tensor:
     """A differentiable copy of a tensor on a device, be that its own or another."""
-    return _arrive(_to(tensor, copy=True), gpu_of(tensor), index)
+    return _arrive(_to(index, tensor, copy=True), gpu_of(tensor), index)
 
 
 def lend(tensor: Tensor, index: int) -> Tensor:
@@ -73,7 +81,7 @@ def move(tensor: Tensor, index: int) -> Tensor:
 def _transfer(tensor: Tensor, target: int, *args: Any, **kwargs: Any) -> Tensor:
     """`tensor.to(*args, **kwargs)`, and then onto a device, with at most one copy."""
     source = gpu_of(tensor)
-    result = _to(tensor, *args, **kwargs)
+    result = _to(target, tensor, *args, **kwargs)
     if holder(result) is holder(tensor):
         return result if source == target else copy_to(result, target)
     if source != target:
@@ -101,7 +109,7 @@ def to(func: Any, args: Any, kwargs: Kwargs) -> Tensor:
         else:
             kwargs = {**kwargs, "device": real}
     if tensor.is_meta:
-        return _to(tensor, *rest, **kwargs)
+        return _to(CPU, tensor, *rest, **kwargs)
     result = _transfer(tensor, target, *rest, **kwargs)
     return place(result, CPU) if result.is_meta else result
 

@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 
-from dp_lessons.gpus.machine import CPU, device_name, thread
+from dp_lessons.gpus.machine import CPU, device_name, machines, thread
 from dp_lessons.gpus.ops import autocast, dispatch_mode, metadata, moves, rules
+from dp_lessons.gpus.ops.counting import allocating_on
 from dp_lessons.gpus.ops.moves import Kwargs
-from dp_lessons.gpus.tags import MIXED, common_device, gpu_of, place, settle, tensors_in
+from dp_lessons.gpus.reentry import with_mode_inside
+from dp_lessons.gpus.tags import MIXED, common_device, gpu_of, is_wrapper, place, settle, tensors_in
 
 _COPIES = ("copy_", "__setitem__")
 
@@ -35,12 +37,23 @@ class Operator:
 
     def run(self, func: Any, args: Any, kwargs: Kwargs, operands: list[Tensor]) -> Any:
         index = common_device(operands)
+        if machines[-1].has_wrappers and any(is_wrapper(type(tensor)) for tensor in operands):
+            return self.run_in_subclass(func, args, kwargs, index)
         if index != MIXED:
             return moves.run_on(index, func, args, kwargs, self.draws)
         if dispatch_mode.inside_another_mode():
             return func(*args, **kwargs)
         settle(operands, CPU)  # untagged operands come from Python, so they are on the CPU
         return self.run_mixed(func, args, kwargs, operands)
+
+    def run_in_subclass(self, func: Any, args: Any, kwargs: Kwargs, index: int) -> Any:
+        """A subclass such as DTensor does the work in Python code that must see devices too."""
+        call = (func, (), args, kwargs)
+        if index == MIXED:
+            return dispatch_mode.watch(with_mode_inside, call, {})
+        result = allocating_on(None, with_mode_inside, call, {})
+        settle(result, index)
+        return result
 
     def run_mixed(self, func: Any, args: Any, kwargs: Kwargs, operands: list[Tensor]) -> Any:
         """Have each kernel that the call reaches judged by CUDA's rules."""
@@ -143,13 +156,29 @@ class Meshgrid(Operator):
         raise RuntimeError("meshgrid expects all tensors to have the same device")
 
 
-class Histc(Operator):
-    """Only CUDA's kernel takes integers, and mixtures of experts count their tokens with it."""
+# Dtypes for which only CUDA has a kernel. Mixtures of experts count their tokens with `histc`.
+_ONLY_ON_CUDA = {
+    "histc": (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    "avg_pool3d": (torch.float16, torch.bfloat16),
+}
 
+
+class TakesMoreDtypes(Operator):
     def run(self, func: Any, args: Any, kwargs: Kwargs, operands: list[Tensor]) -> Any:
-        if args and (index := gpu_of(args[0])) != CPU and not args[0].is_floating_point():
+        if args and (index := gpu_of(args[0])) != CPU and args[0].dtype in _ONLY_ON_CUDA[self.name]:
             return place(func(args[0].double(), *args[1:], **kwargs).to(args[0].dtype), index)
         return super().run(func, args, kwargs, operands)
+
+
+class FunctionalCollective(Operator):
+    """C++ sends a copy of the input, which has no tag."""
+
+    def run(self, func: Any, args: Any, kwargs: Kwargs, operands: list[Tensor]) -> Any:
+        outer, thread.collective_on = thread.collective_on, min(map(gpu_of, operands), default=CPU)
+        try:
+            return super().run(func, args, kwargs, operands)
+        finally:
+            thread.collective_on = outer
 
 
 class FetchesOperands(Operator):
@@ -166,7 +195,7 @@ _SPECIAL: dict[str, type[Operator]] = {
     "_pack_padded_sequence": PackSequence,
     "scaled_dot_product_attention": Attention,
     "__setitem__": SetItem,
-    "histc": Histc,
+    **dict.fromkeys(_ONLY_ON_CUDA, TakesMoreDtypes),
     "meshgrid": Meshgrid,
     "tensor_split": TensorSplit,
 }

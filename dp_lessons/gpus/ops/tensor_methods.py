@@ -10,7 +10,7 @@ from dp_lessons.gpus.errors import not_simulated
 from dp_lessons.gpus.machine import CPU, DEVICES, device_name, thread
 from dp_lessons.gpus.ops import hooks, moves
 from dp_lessons.gpus.ops.moves import PINNED, Kwargs
-from dp_lessons.gpus.tags import TAG, gpu_of, holder, settle
+from dp_lessons.gpus.tags import TAG, gpu_of, holder, settle, tag
 
 
 def device(func: Any, args: Any, kwargs: Kwargs) -> torch.device:
@@ -106,7 +106,7 @@ def set_grad(func: Any, args: Any, kwargs: Kwargs) -> None:
 def get_grad(func: Any, args: Any, kwargs: Kwargs) -> Tensor | None:
     gradient = func(*args)
     if gradient is not None and not hasattr(storage := holder(gradient), TAG):
-        setattr(storage, TAG, gpu_of(args[0]))
+        tag(storage, gpu_of(args[0]))
     return gradient
 
 
@@ -120,6 +120,17 @@ def set_data(func: Any, args: Any, kwargs: Kwargs) -> None:
             if tensor.is_leaf:
                 settle(tensor.grad, before)  # the gradient stays on the old device
             hooks.follow(tensor)
+            _renew_accumulator(tensor)
+
+
+def _renew_accumulator(tensor: Tensor) -> None:
+    """A move drops the node that accumulates a gradient, and DDP's hooks with it. C++ saw no move,
+    but does the same for a change of dtype."""
+    if tensor.requires_grad and type(tensor) in (Tensor, torch.nn.Parameter):
+        data = tensor.data
+        if data.layout is torch.strided:
+            tensor.data = data.new_empty(0, dtype=torch.half if data.itemsize > 2 else torch.float)
+            tensor.data = data
 
 
 def export_pointer(func: Any, args: Any, kwargs: Kwargs) -> Any:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dp_lessons.gpus.errors import hide_own_frames
 from dp_lessons.gpus.machine import CPU, checked, thread
+from dp_lessons.gpus.ops.counting import allocating_on
 from dp_lessons.gpus.ops.moves import lend, move
 from dp_lessons.gpus.patcher import Patches
 from dp_lessons.gpus.tags import gpu_of, place
@@ -21,7 +22,7 @@ def _native(primitive: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any) -> Any:
         try:
             with torch._C.DisableTorchFunction():
-                return primitive(*args)
+                return allocating_on(CPU, primitive, args, {})  # results are counted as placed
         except BaseException as error:
             hide_own_frames(error)
             raise
@@ -108,7 +109,15 @@ def _scatter_out(tensor: Tensor, out: Sequence[Tensor], dim: int, streams: Any) 
     if not out:
         raise RuntimeError("Expected at least one output tensor to scatter to")
     _require_gpus(out, "output")
-    _require_shapes(out, tensor, dim, "Output")
+    whole = _without(tensor, dim)
+    for position, target in enumerate(out):
+        if target.dim() != tensor.dim() or _without(target, dim) != whole:
+            raise RuntimeError(
+                f"Output tensor at index {position} has incorrect shape: {list(target.shape)}. "
+                f"Expected same shape except for scatter dim {dim % tensor.dim()} as the source "
+                f"tensor: {list(tensor.shape)}"
+            )
+    dim %= tensor.dim()
     sizes = [target.size(dim) for target in out]
     if sum(sizes) != tensor.size(dim):
         raise RuntimeError(
@@ -120,20 +129,26 @@ def _scatter_out(tensor: Tensor, out: Sequence[Tensor], dim: int, streams: Any) 
     return list(out)
 
 
-def _require_shapes(parts: Sequence[Tensor], model: Tensor, dim: int, role: str) -> None:
-    """All parts must have the model's shape, other than along `dim`."""
-    model.size(dim)  # raises torch's own error for a dimension that is out of range
+def _without(tensor: Tensor, dim: int) -> list[int]:
+    tensor.size(dim)  # raises torch's own error for a dimension that is out of range
+    return [size for axis, size in enumerate(tensor.shape) if axis != dim % tensor.dim()]
+
+
+def _require_shapes(parts: Sequence[Tensor], dim: int) -> None:
+    """All parts must have the first one's shape, other than along `dim`."""
+    model = parts[0]
+    _without(model, dim)
     for position, part in enumerate(parts):
         if part.dim() != model.dim():
             raise RuntimeError(
-                f"Expected all {role.lower()} tensors to have the same number of dimensions, but "
+                "Expected all input tensors to have the same number of dimensions, but "
                 f"tensor at index {position} has {part.dim()} dimensions, (expected {model.dim()})"
             )
         expected = list(model.shape)
         expected[dim] = part.size(dim)
         if list(part.shape) != expected:
             raise RuntimeError(
-                f"{role} tensor at index {position} has invalid shape {list(part.shape)}, "
+                f"Input tensor at index {position} has invalid shape {list(part.shape)}, "
                 f"but expected {expected}"
             )
 
@@ -142,7 +157,7 @@ def _joined(tensors: Sequence[Tensor], dim: int, index: int) -> Tensor:
     if not tensors:
         raise RuntimeError("Expected at least one tensor to gather from")
     _require_gpus(tensors, "input")
-    _require_shapes(tensors, tensors[0], dim, "Input")
+    _require_shapes(tensors, dim)
     if torch.is_grad_enabled():  # called directly, not by Gather: gradients must find their way
         tensors = [lend(tensor, index) for tensor in tensors]
     # CUDA copies into a tensor of the first one's dtype, where `cat` would promote.

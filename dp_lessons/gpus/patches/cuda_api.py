@@ -5,43 +5,61 @@ argument handling is torch's own and names imported before the simulation began 
 """
 
 import functools
-import gc
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from dp_lessons.gpus.collectives.job import finish_open_calls
 from dp_lessons.gpus.errors import not_simulated
+from dp_lessons.gpus.hardware import NOMINAL_MEMORY, uuid
 from dp_lessons.gpus.machine import Machine, checked, machines, thread
-from dp_lessons.gpus.ops import random
+from dp_lessons.gpus.ops import counting, random
 from dp_lessons.gpus.patcher import Patches
-from dp_lessons.gpus.tags import TAG
 
-_BLOCK = 512  # CUDA's allocator rounds every tensor up to a multiple of this many bytes
 _CUDA = torch.device("cuda")
 
 
 @dataclass(frozen=True)
 class DeviceProperties:
-    """Nominal figures, the same for every simulated GPU."""
+    """Nominal figures."""
 
     name: str = "Simulated GPU"
     major: int = 8
     minor: int = 0
-    total_memory: int = 16 * 2**30
+    total_memory: int = NOMINAL_MEMORY
     multi_processor_count: int = 1
     max_threads_per_multi_processor: int = 2048
+    max_threads_per_block: int = 1024
+    regs_per_multiprocessor: int = 65536
     warp_size: int = 32
+    clock_rate: int = 1_000_000
     memory_clock_rate: int = 1_000_000
     memory_bus_width: int = 256
+    L2_cache_size: int = 4 * 2**20
+    shared_memory_per_block: int = 48 * 2**10
+    shared_memory_per_block_optin: int = 99 * 2**10
+    shared_memory_per_multiprocessor: int = 100 * 2**10
     is_integrated: int = 0
     is_multi_gpu_board: int = 0
     gcnArchName: str = "Simulated GPU"
+    uuid: str = ""
+    pci_bus_id: int = 0
+    pci_device_id: int = 0
+    pci_domain_id: int = 0
+
+
+def _properties(index: int) -> DeviceProperties:
+    machine = machines[-1]
+    gpu, memory = machine.visible[index], machine.hardware.memory or NOMINAL_MEMORY
+    return DeviceProperties(total_memory=memory, uuid=uuid(gpu), pci_bus_id=gpu)
 
 
 def _set_device(index: int) -> None:
     if index >= 0:
+        machines[-1].initialise()
         thread.device = checked(index)
 
 
@@ -58,72 +76,57 @@ def _lazy_init() -> None:
             "This use of CUDA",
             "It comes from compiled code, or from a thread that is older than the simulation.",
         )
+    machines[-1].initialise()
 
 
-def memory_allocated(device: Any = None) -> int:
-    """The bytes held by the live tensors on a GPU."""
-    index = torch.cuda._utils._get_device_index(device, optional=True)
-    return sum(
-        -(-storage.nbytes() // _BLOCK) * _BLOCK
-        for storage in gc.get_objects()
-        if type(storage) is torch.UntypedStorage and getattr(storage, TAG, None) == index
-    )
+def _call_now(action: Callable[[], None], **kwargs: Any) -> None:
+    """Seeding is put off until CUDA is initialised, and must not itself initialise it."""
+    machine = machines[-1]
+    before = machine.used_by
+    if machine.device_count():
+        action()
+    machine.used_by = before
 
 
-def _do_nothing(*args: Any) -> None:
-    pass
-
-
-class _LegacyTensorType(type):
-    """`torch.cuda.FloatTensor` and its kind."""
-
-    host: Any
-
-    def __call__(cls, *args: Any, device: Any = None) -> torch.Tensor:
-        if len(args) == 1 and isinstance(args[0], torch.Tensor):
-            return args[0].to(device or "cuda", cls.host.dtype)
-        return cls.host(*args).cuda(device)
-
-    def __instancecheck__(cls, instance: Any) -> bool:
-        return isinstance(instance, cls.host) and instance.is_cuda
-
-
-def _legacy_type(name: str) -> type:
-    host = getattr(torch, name)
-    members = {"host": host, "dtype": host.dtype, "layout": host.layout, "is_sparse": False}
-    return _LegacyTensorType(name, (), {**members, "is_cuda": True, "__module__": "torch.cuda"})
-
-
-_KINDS = ("Bool", "Byte", "Char", "Short", "Int", "Long", "Half", "BFloat16", "Float", "Double")
-_LEGACY_TYPES = {f"{kind}Tensor": _legacy_type(f"{kind}Tensor") for kind in _KINDS}
+def _synchronize(index: int) -> None:
+    checked(index)
+    finish_open_calls()
 
 
 def switch_to(machine: Machine) -> None:
     """Point torch's own caches at the machine that is now innermost."""
-    machine.generators = machine.generators or random.default_generators(machine.count)
+    machine.generators = machine.generators or random.default_generators(machine.hardware.gpus)
     torch.cuda._cached_device_count = machine.count
-    torch.cuda.default_generators = machine.generators  # type: ignore[assignment]
+    torch.cuda.default_generators = machine.generators[: machine.count]  # type: ignore[assignment]
+    if machine.hardware.memory:
+        counting.ledger()
 
 
-def _install_devices(patches: Patches) -> None:
+def install(patches: Patches) -> None:
+    def count(ask: Callable[[], int] = torch.cuda.device_count) -> int:
+        return machines[-1].device_count() if machines else ask()
+
+    for module in (torch.cuda, torch.cuda.random):
+        patches.replace(module, _lazy_init=_lazy_init, _lazy_call=_call_now, device_count=count)
+    patches.replace(torch.cuda.memory, _lazy_init=_lazy_init)
     patches.replace(
         torch.cuda,
         _initialized=True,
         _is_in_bad_fork=lambda: False,
-        _lazy_init=_lazy_init,
+        is_initialized=lambda: bool(machines) and machines[-1].used_by is not None,
         _cached_device_count=None,
         default_generators=(),
         _exchange_device=_exchange_device,
         _maybe_exchange_device=_exchange_device,
-        **_LEGACY_TYPES,
     )
-    patches.add(torch.cuda, _get_device_properties=lambda index: DeviceProperties())
+    patches.add(torch.cuda, _get_device_properties=_properties)
+    patches.add(torch._C, _CudaDeviceProperties=DeviceProperties)
     patches.add(
         torch._C,
-        _cuda_getDeviceCount=lambda: machines[-1].count,
+        _cuda_getDeviceCount=count,
         _cuda_getDevice=lambda: thread.device,
         _cuda_setDevice=_set_device,
-        _cuda_synchronize=_do_nothing,
+        _cuda_synchronize=finish_open_calls,
         _cuda_canDeviceAccessPeer=lambda index, peer: index != peer,
         _cuda_getArchFlags=lambda: "sm_80",
     )
@@ -135,7 +138,7 @@ def _install_devices(patches: Patches) -> None:
         _accelerator_setDeviceIndex=_set_device,
         _accelerator_exchangeDevice=_exchange_device,
         _accelerator_maybeExchangeDevice=_exchange_device,
-        _accelerator_synchronizeDevice=lambda index: _do_nothing(checked(index)),
+        _accelerator_synchronizeDevice=_synchronize,
         _get_accelerator=lambda check=False: _CUDA,
     )
     patches.add(
@@ -146,30 +149,7 @@ def _install_devices(patches: Patches) -> None:
     # DataParallel asks many times in each call, and torch's answer takes a long way round.
     for module in (torch.cuda, torch.accelerator):
         patches.replace(
-            module, is_available=lambda ask=module.is_available: bool(machines) or ask()
+            module, is_available=lambda ask=module.is_available: count() > 0 if machines else ask()
         )
     patches.replace(torch, Generator=random.Generator)
     patches.replace(torch.backends.cudnn, is_acceptable=lambda tensor: False)
-
-
-def _install_memory(patches: Patches) -> None:
-    for module in (torch.cuda, torch.cuda.memory, torch.accelerator):
-        patches.replace(module, memory_allocated=memory_allocated)
-    patches.add(
-        torch._C,
-        _cuda_emptyCache=_do_nothing,
-        _cuda_ipc_collect=_do_nothing,
-        _cuda_resetPeakMemoryStats=_do_nothing,
-        _cuda_resetAccumulatedMemoryStats=_do_nothing,
-        _accelerator_isAllocatorInitialized=lambda: True,
-        _accelerator_emptyCache=_do_nothing,
-        _accelerator_resetPeakStats=_do_nothing,
-        _accelerator_resetAccumulatedStats=_do_nothing,
-    )
-
-
-def install(patches: Patches) -> None:
-    _install_devices(patches)
-    _install_memory(patches)
-    for name in ("range_push", "range_pop", "mark"):  # profiler markers, which need no effect
-        patches.replace(torch.cuda.nvtx, **{name: lambda *args: 0})

@@ -1,40 +1,84 @@
-"""The "nccl" backend of torch.distributed, played by gloo, with NCCL's demands kept."""
+"""Stand-ins for the parts of torch.distributed that exist only in builds with NCCL.
+
+The backend object does nothing: the kernels in `collectives` never let a call reach it.
+"""
 
 import atexit
-import functools
-import inspect
-import os
-import socket
 import time
 import weakref
-import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from dp_lessons.gpus.collectives import groups, kernels
+from dp_lessons.gpus.collectives.work import finished
 from dp_lessons.gpus.errors import hide_own_frames
-from dp_lessons.gpus.machine import CPU, device_name, thread
+from dp_lessons.gpus.machine import thread
+from dp_lessons.gpus.ops.counting import allocating_on
 from dp_lessons.gpus.patcher import Patches
 from dp_lessons.gpus.tags import gpu_of, tensors_in
 
-_COLLECTIVES = (
-    *("allreduce", "allgather", "all_gather", "alltoall", "all_to_all"),
-    *("reduce", "broadcast", "gather", "scatter"),
-)
-_POINT_TO_POINT = ("send", "recv")
 _NCCL_VERSION = (2, 27, 0)  # nominal: torch logs it, and enables features by it
+_c10d: Any = getattr(dist, "distributed_c10d", None)
+_Idle: Any = getattr(getattr(torch._C, "_distributed_c10d", None), "FakeProcessGroup", None)
 
 
-@dataclass
-class _NcclGroup:
-    takes_cpu_tensors: bool  # it also has a CPU backend, as in "cpu:gloo,cuda:nccl"
-    connected: bool = False
+class _BackendType(type):
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, _Idle)
 
 
-_groups: weakref.WeakKeyDictionary[Any, _NcclGroup] = weakref.WeakKeyDictionary()
+class ProcessGroupNCCL(metaclass=_BackendType):
+    NCCL_CTA_POLICY_DEFAULT, NCCL_CTA_POLICY_EFFICIENCY, NCCL_CTA_POLICY_ZERO = range(3)
+    NCCLConfig = SimpleNamespace
+
+    class Options:
+        """These tune speed, so they are kept and have no effect."""
+
+        def __init__(self, is_high_priority_stream: bool = False) -> None:
+            self.is_high_priority_stream, self.config = is_high_priority_stream, SimpleNamespace()
+            self._timeout = _c10d.default_pg_nccl_timeout
+
+    def __new__(cls, store: Any, rank: int, size: int, options: Any = None) -> Any:
+        return _Idle._create_internal(rank, size)
+
+
+def _split_group(
+    parent_pg: Any = None,
+    split_ranks: Any = None,
+    timeout: Any = None,
+    pg_options: Any = None,
+    group_desc: str | None = None,
+    backend: Any = None,
+) -> Any:
+    """Splitting a communicator is NCCL's quick way to what `new_group` gives."""
+    if not split_ranks:
+        raise ValueError("split_ranks cannot be None or empty")
+    parent = parent_pg or _c10d._get_default_group()
+    everyone = dist.get_process_group_ranks(parent)
+    for ranks in (ranks for ranks in split_ranks if parent.rank() in ranks):
+        return dist.new_group(
+            [everyone[rank] for rank in ranks],
+            timeout,
+            backend or dist.get_backend(parent),
+            use_local_synchronization=True,
+            group_desc=group_desc,
+        )
+    return None
+
+
+def _start_coalescing(group: Any, device: Any) -> None:
+    kernels.current.coalesced = []
+
+
+def _end_coalescing(group: Any, device: Any) -> Any:
+    works, kernels.current.coalesced = kernels.current.coalesced or [], None
+    for work in works:
+        work.wait()
+    return finished([])
 
 
 # A gloo thread needs the interpreter's lock to drop finished work, which refers to our mode. If
@@ -49,115 +93,67 @@ def _release_groups() -> None:
         time.sleep(0.05)  # let gloo's threads finish before the interpreter goes
 
 
-def _over_gloo(original: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap the function that makes every process group."""
+def _keeping_gloo(register: Callable[..., None]) -> Callable[..., None]:
+    def keep(group: Any, device: Any, kind: Any, backend: Any) -> None:
+        if not isinstance(backend, _Idle):
+            _kept_alive.append(backend)
+        register(group, device, kind, backend)
 
-    @functools.wraps(original)
-    def new_group(*args: Any, **kwargs: Any) -> Any:
-        call = inspect.signature(original).bind(*args, **kwargs)
-        asked = call.arguments["backend"]
-        nccl = "nccl" in asked or asked == dist.Backend.UNDEFINED
-        call.arguments["device_id"] = None
-        if nccl:
-            call.arguments.update(backend=dist.Backend.GLOO, backend_options=None)
-        group, store = original(*call.args, **call.kwargs)
-        _kept_alive.append(group)
-        if nccl and store is not None:
-            world = dist.distributed_c10d._world
-            world.pg_map[group] = (asked, store)
-            world.pg_backend_config[group] = str(dist.BackendConfig(asked))
-            _groups[group] = _NcclGroup(takes_cpu_tensors="cpu:" in asked)
-            _wait_until_connected(store, group.rank(), group.size())
-        return group, store
-
-    return new_group
+    return keep
 
 
-def _wait_until_connected(store: Any, rank: int, size: int) -> None:
-    """Gloo connects at once, where NCCL waits for a collective. A rank with little to do could
-    be gone, and its sockets closed, while a slower one was still connecting."""
-    store.set(f"connected/{rank}", "")
-    store.wait([f"connected/{other}" for other in range(size)])
-    store.set(f"released/{rank}", "")
-    if rank == 0:  # it may host the store, so it leaves last
-        store.wait([f"released/{other}" for other in range(size)])
+_reducer_devices: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
-def _connect(group: Any, nccl: _NcclGroup, index: int) -> None:
-    """At a group's first collective, NCCL makes sure that no two ranks share a GPU."""
-    nccl.connected = True
-    node = f"{socket.gethostname()}/{os.environ.get('GROUP_RANK', 0)}"
-    rank, mine = group.rank(), torch.tensor([zlib.crc32(node.encode()), index], device="cpu")
-    places = [torch.empty_like(mine) for _ in range(group.size())]
-    group._get_backend(torch.device("cpu")).allgather([places], [mine]).wait()
-    for other, place in enumerate(places):
-        if other != rank and torch.equal(place, mine):
-            raise dist.DistBackendError(
-                "NCCL error: invalid usage\nncclInvalidUsage: This usually reflects invalid usage "
-                f"of NCCL library.\nLast error:\nDuplicate GPU detected : rank {rank} and rank "
-                f"{other} both on CUDA device {device_name(index)}"
-            )
+def _where_its_tensors_are(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap C++ code of DDP's that allocates and sends tensors which Python never sees."""
 
-
-def _as_nccl(original: Callable[..., Any], collective: bool) -> Callable[..., Any]:
-    """Wrap a function of a group and some tensors, to refuse what NCCL refuses."""
-
-    def call(group: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(owner: Any, *args: Any, **kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunction():
+            tensors = tensors_in(args[:1])
+            index = gpu_of(tensors[0]) if tensors else _reducer_devices.get(owner, thread.device)
+        if isinstance(owner, dist.Reducer):
+            _reducer_devices[owner] = index
+        outer, thread.collective_on = thread.collective_on, index
         try:
-            if thread.holds and (nccl := _groups.get(group)) is not None:  # not gloo's own threads
-                with torch._C.DisableTorchFunction():
-                    devices = [gpu_of(tensor) for tensor in tensors_in((*args, *kwargs.values()))]
-                if CPU in devices and not nccl.takes_cpu_tensors:
-                    raise RuntimeError("No backend type associated with device type cpu")
-                if collective and devices and CPU not in devices and not nccl.connected:
-                    _connect(group, nccl, devices[0])
-            return original(group, *args, **kwargs)
+            with torch._C.DisableTorchFunction():
+                return allocating_on(index, original, (owner, *args), kwargs)
         except BaseException as error:
             hide_own_frames(error)
             raise
+        finally:
+            thread.collective_on = outer
 
     return call
-
-
-def _on_host(barrier: Callable[..., Any]) -> Callable[..., Any]:
-    def call(group: Any, *args: Any, **kwargs: Any) -> Any:
-        for options in (*args, *kwargs.values()):
-            if hasattr(options, "device_ids"):
-                options.device, options.device_ids = torch.device("cpu"), []
-        return barrier(group, *args, **kwargs)
-
-    return call
-
-
-def _install_nccl(patches: Patches) -> None:
-    c10d: Any = dist.distributed_c10d
-    object_device = c10d._get_object_coll_device
-
-    def device_for_objects(group: Any = None) -> str:
-        nccl = _groups.get(group or c10d._get_default_group())
-        return "cuda" if nccl and not nccl.takes_cpu_tensors else object_device(group)
-
-    patches.replace(
-        c10d,
-        _new_process_group_helper=_over_gloo(c10d._new_process_group_helper),
-        _get_object_coll_device=device_for_objects,
-        default_pg_nccl_timeout=c10d.default_pg_nccl_timeout or c10d.default_pg_timeout,
-    )
-    patches.replace(
-        dist,
-        is_nccl_available=dist.is_gloo_available,
-        _verify_params_across_processes=_as_nccl(dist._verify_params_across_processes, True),
-    )
-    patches.replace(torch.cuda.nccl, version=lambda: _NCCL_VERSION)
-    patches.replace(dist.ProcessGroup, barrier=_on_host(dist.ProcessGroup.barrier))
-    for name in list(vars(dist.ProcessGroup)):
-        if name.lstrip("_").startswith(_COLLECTIVES + _POINT_TO_POINT):
-            method = _as_nccl(
-                getattr(dist.ProcessGroup, name), not name.startswith(_POINT_TO_POINT)
-            )
-            patches.replace(dist.ProcessGroup, **{name: method})
 
 
 def install(patches: Patches) -> None:
-    if dist.is_available():
-        _install_nccl(patches)
+    if not dist.is_available():
+        return
+    groups.install(patches)
+    for module in (dist, _c10d):
+        patches.add(module, ProcessGroupNCCL=ProcessGroupNCCL)
+    for module in (dist, _c10d, dist.device_mesh):
+        patches.replace(module, split_group=_split_group)
+    patches.replace(
+        _c10d,
+        _NCCL_AVAILABLE=True,
+        default_pg_nccl_timeout=_c10d.default_pg_nccl_timeout or _c10d.default_pg_timeout,
+        # TORCH_DISTRIBUTED_DEBUG=DETAIL asks for a comparison of collectives, which is always made.
+        _create_process_group_wrapper=lambda wrapped_pg, **_: wrapped_pg,
+    )
+    idle = ("_set_sequence_number_for_group", "_set_default_timeout", "_add_ephemeral_timeout")
+    patches.add(_Idle, **dict.fromkeys((*idle, "_group_start", "_group_end"), lambda *args: None))
+    patches.add(_Idle, name=lambda backend: "nccl")
+    patches.replace(
+        dist.ProcessGroup,
+        _start_coalescing=_start_coalescing,
+        _end_coalescing=_end_coalescing,
+        _register_backend=_keeping_gloo(dist.ProcessGroup._register_backend),
+    )
+    for owner, names in (
+        (dist, ("_verify_params_across_processes", "_broadcast_coalesced")),
+        (dist.Reducer, ("__init__", "_rebuild_buckets")),
+    ):
+        patches.replace(owner, **{n: _where_its_tensors_are(getattr(owner, n)) for n in names})
+    patches.replace(torch.cuda.nccl, version=lambda: _NCCL_VERSION)

@@ -11,9 +11,10 @@ from torch.multiprocessing import reductions
 
 from dp_lessons.gpus.machine import CPU, DEVICES, device_name, gpu_named, thread
 from dp_lessons.gpus.patcher import Patches
-from dp_lessons.gpus.tags import TAG, gpu_of, place
+from dp_lessons.gpus.tags import TAG, gpu_of, place, tag
 
 _Base: Any = StorageBase
+_make_wrapper: Any = Tensor._make_wrapper_subclass
 
 
 def _new(cls: type, *args: Any, **kwargs: Any) -> UntypedStorage:
@@ -21,7 +22,7 @@ def _new(cls: type, *args: Any, **kwargs: Any) -> UntypedStorage:
     if index == CPU:
         return _Base.__new__(cls, *args, **kwargs)
     storage = _Base.__new__(cls, *args, **{**kwargs, "device": "cpu"})
-    setattr(storage, TAG, index)
+    tag(storage, index)
     return storage
 
 
@@ -32,6 +33,23 @@ def _device(storage: UntypedStorage) -> torch.device:
 
 def _is_shared(storage: UntypedStorage) -> bool:
     return storage.device.type == "cuda" or _Base.is_shared(storage)
+
+
+def _resize(storage: UntypedStorage, size: int) -> UntypedStorage:
+    """This is how FSDP frees and brings back a layer's weights."""
+    _Base.resize_(storage, size)
+    if hasattr(storage, TAG):
+        tag(storage, getattr(storage, TAG))
+    return storage
+
+
+def _wrapper(kind: type, *args: Any, **kwargs: Any) -> Tensor:
+    """A subclass's outer tensor, which must be on the CPU like all others."""
+    if kwargs.get("device") is None or (index := gpu_named(kwargs["device"])) == CPU:
+        return _make_wrapper(kind, *args, **kwargs)
+    outer = _make_wrapper(kind, *args, **{**kwargs, "device": "cpu"})
+    setattr(torch._C.TensorBase.untyped_storage(outer), TAG, index)
+    return outer
 
 
 def _set(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -55,7 +73,7 @@ def _set(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 def _receive(index: int, rebuild: Callable[..., UntypedStorage], args: Any) -> UntypedStorage:
     storage = rebuild(*args)
-    setattr(storage, TAG, index)
+    tag(storage, index)
     return storage
 
 
@@ -73,12 +91,13 @@ def _send(pickler: ForkingPickler, value: Any) -> Any:
 
 
 def install(patches: Patches) -> None:
-    patches.replace(Tensor, set_=_set)
+    patches.replace(Tensor, set_=_set, _make_wrapper_subclass=staticmethod(_wrapper))
     patches.add(ForkingPickler, reducer_override=_send)
     patches.replace(
         UntypedStorage,
         __new__=staticmethod(_new),
         device=property(_device),
         new=lambda storage: UntypedStorage(device=storage.device),
+        resize_=_resize,
         is_shared=_is_shared,
     )

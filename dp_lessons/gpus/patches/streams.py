@@ -3,12 +3,14 @@
 import functools
 import itertools
 import threading
+import time
 from typing import Any
 
 import torch
 
-from dp_lessons.gpus.errors import not_simulated
-from dp_lessons.gpus.machine import CPU, DEVICES, MAX_GPUS, checked, gpu_named, thread
+from dp_lessons.gpus.errors import not_simulated, warn_once
+from dp_lessons.gpus.hardware import MAX_GPUS
+from dp_lessons.gpus.machine import CPU, DEVICES, checked, gpu_named, thread
 from dp_lessons.gpus.patcher import Patches
 
 _HostStream: Any = torch.Stream
@@ -83,20 +85,39 @@ class Stream(_Finished, _HostStream):
     def is_capturing(self) -> bool:
         return False
 
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return 0, -3
+
 
 class Event(_Finished, _HostEvent):
     """Stands in for `torch.cuda.Event` and `torch.Event`."""
 
     device: Any = None
+    _is_timed = False
+    _recorded_at: float | None = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        return _HostEvent.__new__(cls, "cpu")
+        event = _HostEvent.__new__(cls, "cpu")
+        event._is_timed = kwargs.get("enable_timing", args[:1] == (True,))
+        return event
 
     def record(self, stream: Stream | None = None) -> None:
         self.device = DEVICES[thread.device] if stream is None else stream.device
+        self._recorded_at = time.perf_counter()
 
     def elapsed_time(self, end_event: "Event") -> float:
-        raise not_simulated("GPU timing", "Any time measured here would be the CPU's.")
+        if not (self._is_timed and end_event._is_timed):
+            raise ValueError("Both events must be created with argument 'enable_timing=True'.")
+        if self._recorded_at is None or end_event._recorded_at is None:
+            raise ValueError("Both events must be recorded before calculating elapsed time.")
+        warn_once(
+            "time", "These GPUs are simulated: this time is the CPU's, and says nothing of GPUs."
+        )
+        return (end_event._recorded_at - self._recorded_at) * 1000
+
+    def ipc_handle(self) -> Any:
+        raise not_simulated("Sharing an event with another process")
 
 
 def set_stream(stream_id: int, device_index: int, device_type: int = _CUDA) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import math
 import os
 import random
 import re
@@ -16,9 +17,11 @@ from typing import Any
 import torch
 
 from dp_lessons.gpus.errors import hide_own_frames
+from dp_lessons.gpus.hardware import Hardware, asked_for
+from dp_lessons.gpus.machine import machines
 from dp_lessons.gpus.ranks.processes import RankProcess, can_fork
 from dp_lessons.gpus.ranks.rank import Rank
-from dp_lessons.gpus.selection import check_count, wants_real
+from dp_lessons.gpus.selection import wants_real
 
 _POLL = 0.005
 _STARTUP_LIMIT = 300.0  # for a new interpreter to import torch; not counted against `timeout`
@@ -40,6 +43,14 @@ class RankTimeout(TimeoutError):
     def __init__(self, message: str, ranks: Sequence[int] = ()) -> None:
         super().__init__(message)
         self.ranks = tuple(ranks)
+
+
+class RankDeadlock(RankError, RankTimeout):
+    """The ranks' collectives can never be paired. On GPUs, that is a hang."""
+
+    def __init__(self, message: str, rank: int = 0, ranks: Sequence[int] = ()) -> None:
+        RuntimeError.__init__(self, message)
+        self.rank, self.ranks = rank, tuple(ranks)
 
 
 class _Echo:
@@ -76,8 +87,11 @@ def _failure(process: RankProcess) -> str | None:
 def _blame(processes: list[RankProcess]) -> RankError:
     """The lowest rank with a fault of its own, rather than one that only lost its peer."""
     failures = {p.rank.number: text for p in processes if (text := _failure(p))}
-    number = min(failures, key=lambda n: (bool(_LOST_PEER.search(failures[n])), n))
+    stopped = [p.rank.number for p in processes if p.rank.file("fault").exists()]
+    number = min(failures, key=lambda n: (n in stopped or bool(_LOST_PEER.search(failures[n])), n))
     message = f"Rank {number} of {len(processes)} {failures[number]}"
+    if number in stopped and "Duplicate GPU" not in message:
+        return RankDeadlock(message, number, stopped)
     finished = [p.rank.number for p in processes if p.rank.file("result").exists()]
     if finished and _LOST_PEER.search(failures[number]):
         message += (
@@ -105,6 +119,8 @@ def _supervise(processes: list[RankProcess], echo: _Echo, timeout: float) -> Non
     while True:
         running = [p.rank for p in processes if p.exit_code() is None]
         echo.forward()
+        for rank in (p.rank for p in processes if p.rank not in running):
+            rank.file("ended").touch()
         now = time.monotonic()
         if not failed and any(map(_failure, processes)):
             deadline, failed = now + _GRACE, True
@@ -125,8 +141,29 @@ def _free_port() -> int:
         return probe.getsockname()[1]
 
 
-def _launch(fn: Callable[..., Any], size: int, args: tuple[Any, ...], timeout: float) -> list[Any]:
-    simulated, fork = not wants_real(size), can_fork()
+def node_hardware(world_size: int, nodes: int) -> Hardware:
+    """One GPU for each of a node's ranks, with the limit that this process's GPUs have."""
+    if isinstance(nodes, bool) or not isinstance(nodes, int) or nodes < 1:
+        raise ValueError(f"nodes must be a positive integer, not {nodes!r}.")
+    if isinstance(world_size, int) and world_size % nodes:
+        raise ValueError(f"{world_size} ranks cannot be shared equally among {nodes} nodes.")
+    each = world_size // nodes if type(world_size) is int else world_size
+    return asked_for(each, machines[-1].hardware.memory if machines else None)
+
+
+def run_ranks(
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    size: int,
+    hardware: Hardware,
+    *,
+    nodes: int = 1,
+    timeout: float = math.inf,
+    is_script: bool = False,
+) -> list[Any]:
+    """A script gets new interpreters, as under torchrun. A function gets forks where it can."""
+    simulated = None if wants_real(hardware.gpus * nodes) else hardware
+    fork = can_fork() and not is_script
     if fork:  # DDP and the optimizers import this, which takes seconds: do it once, not per rank
         importlib.import_module("torch._dynamo")
     seeds = random.Random(torch.initial_seed()).sample(range(2**32), size)
@@ -134,7 +171,10 @@ def _launch(fn: Callable[..., Any], size: int, args: tuple[Any, ...], timeout: f
         temporary = tempfile.TemporaryDirectory(prefix="dp-lessons-", ignore_cleanup_errors=True)
         folder, port = Path(cleanup.enter_context(temporary)), _free_port()
         parent = os.getpid()
-        ranks = [Rank(n, size, folder, port, seeds[n], simulated, parent) for n in range(size)]
+        ranks = [
+            Rank(n, size, folder, port, seeds[n], simulated, parent, nodes, is_script)
+            for n in range(size)
+        ]
         echo = _Echo(ranks)
         cleanup.callback(echo.forward, final=True)
         processes = []
@@ -145,24 +185,27 @@ def _launch(fn: Callable[..., Any], size: int, args: tuple[Any, ...], timeout: f
         return [torch.load(r.file("result"), map_location="cpu", weights_only=False) for r in ranks]
 
 
-def launch(fn: Callable[..., Any], world_size: int, *args: Any, timeout: float = 60.0) -> list[Any]:
+def launch(
+    fn: Callable[..., Any], world_size: int, *args: Any, timeout: float = 60.0, nodes: int = 1
+) -> list[Any]:
     """Run `fn(*args)` in `world_size` processes, and return what each rank returned.
 
-    Each process has torchrun's environment variables and sees `world_size` GPUs, real ones if
-    there are enough. `fn` calls `init_process_group` itself, and may be defined in a notebook.
+    Each process has torchrun's environment variables and sees a GPU for each rank of its node,
+    real ones if there are enough. `fn` calls `init_process_group` itself, and may be defined in a
+    notebook.
     Tensors in the results come back on the CPU. Ranks start with different random seeds, which
     follow from this process's last `torch.manual_seed`.
 
-    Raises `RankError` if a rank fails and `RankTimeout` after `timeout` seconds. No process is
-    left running either way.
+    Raises `RankError` if a rank fails and `RankTimeout` after `timeout` seconds. Collectives that
+    can never be paired raise `RankDeadlock`, which is both, at once. No process is left running.
     """
     if not callable(fn):
         raise TypeError(f"launch needs a function as its first argument, not {fn!r}.")
-    check_count(world_size)
+    hardware = node_hardware(world_size, nodes)
     if not timeout > 0:
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
     try:
-        return _launch(fn, world_size, args, timeout)
+        return run_ranks(fn, args, world_size, hardware, nodes=nodes, timeout=timeout)
     except (RankError, RankTimeout) as error:
         hide_own_frames(error)
         raise

@@ -26,6 +26,9 @@ import numpy as np
 import psutil
 import torch
 
+from dp_lessons.gpus.collectives import job
+from dp_lessons.gpus.collectives.faults import CollectiveError
+from dp_lessons.gpus.hardware import MASK, Hardware
 from dp_lessons.gpus.machine import machines
 from dp_lessons.gpus.selection import simulate_for_process
 from dp_lessons.layout import SIMULATOR_FOLDER
@@ -38,11 +41,13 @@ class Rank:
     folder: Path
     port: int
     seed: int
-    simulated: bool
+    hardware: Hardware | None  # of its node; None on real GPUs
     parent: int
+    nodes: int = 1
+    is_script: bool = False  # then it ends as Python does, closing files and running `atexit`
 
     def file(self, kind: str) -> Path:
-        """One of: started, stdout, stderr, result, error, stack."""
+        """One of: started, stdout, stderr, result, error, fault, stack, ended."""
         return self.folder / f"{self.number}.{kind}"
 
     @property
@@ -85,9 +90,17 @@ def _watch(rank: Rank, parent: psutil.Process, worker: int) -> None:
 
 
 def _act_like_torchrun(rank: Rank) -> None:
-    number, size = str(rank.number), str(rank.world_size)
-    os.environ.update(RANK=number, LOCAL_RANK=number, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
-    os.environ.update(GROUP_RANK="0", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(rank.port))
+    each = rank.world_size // rank.nodes
+    node, local = divmod(rank.number, each)
+    numbers = {"RANK": rank.number, "WORLD_SIZE": rank.world_size, "MASTER_PORT": rank.port}
+    numbers |= {"LOCAL_RANK": local, "LOCAL_WORLD_SIZE": each}
+    numbers |= {"GROUP_RANK": node, "GROUP_WORLD_SIZE": rank.nodes}
+    os.environ.update({name: str(number) for name, number in numbers.items()})
+    os.environ.update(MASTER_ADDR="127.0.0.1", TORCHELASTIC_RUN_ID=rank.folder.name)
+    os.environ[job.ENDED_RANKS] = str(rank.folder)
+    if rank.hardware is None and rank.nodes > 1:  # each node gets a share of the real GPUs
+        real = os.environ.get(MASK, ",".join(map(str, range(rank.world_size)))).split(",")
+        os.environ[MASK] = ",".join(real[node * each : (node + 1) * each])
     if sys.platform != "win32":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
 
@@ -107,9 +120,9 @@ def _start_afresh(rank: Rank) -> None:
     """Drop what a fork inherits and a new process would not."""
     torch.set_num_threads(1)  # as torchrun does; and the parent's OpenMP threads are gone
     torch.set_grad_enabled(True)
-    if rank.simulated:
+    if rank.hardware:
         del machines[:]
-        simulate_for_process(rank.world_size)
+        simulate_for_process(rank.hardware)
     torch.manual_seed(rank.seed)
     random.seed(rank.seed)
     np.random.seed(rank.seed)
@@ -147,15 +160,20 @@ def run(rank: Rank, load: Callable[[], tuple[Callable[..., Any], tuple[Any, ...]
     except BaseException as error:
         frames = _format(traceback.extract_tb(error.__traceback__))
         summary = "".join(traceback.format_exception_only(error))
+        if isinstance(error, CollectiveError):
+            rank.report("fault", error.fault.cause)
         rank.report("error", f"Traceback (most recent call last):\n{frames}{summary}")
     finally:
         with contextlib.suppress(Exception):
             sys.stdout.flush()
             sys.stderr.flush()
-        os._exit(0)
+        job.leave(finish=False)
+        if not rank.is_script:
+            os._exit(0)
+    sys.exit(0)
 
 
 def main(path: str) -> NoReturn:
     """The entry point of a rank that is a new interpreter."""
-    rank, job = pickle.loads(Path(path).read_bytes())
-    run(rank, lambda: pickle.loads(job))
+    rank, work = pickle.loads(Path(path).read_bytes())
+    run(rank, lambda: pickle.loads(work))

@@ -1,40 +1,50 @@
 """A trace as a picture: one lane a GPU, running down through the four stages.
 
-The picture brings its own background, so it reads the same in light and dark themes. A fault has
-a cross, a heavy outline and bold text as well as its colour.
+A fault has a cross, a heavy outline and bold text as well as its colour.
 """
 
 from matplotlib.figure import Figure
 
-from dp_lessons.render.canvas import Canvas, Font, as_png
+from dp_lessons.render.canvas import Canvas
+from dp_lessons.render.style import (
+    BLUE,
+    BODY,
+    BOLD_CODE,
+    CODE,
+    FAINT,
+    GREY,
+    HEADING,
+    INK,
+    LANE,
+    MARGIN,
+    PAPER,
+    PINK,
+    RED,
+    RULE,
+    SKY,
+    SMALL,
+    SMALL_CODE,
+    TITLE,
+)
 from dp_lessons.render.wording import clip
 from .chart import Band, Box, Chart, Row, chart
 from .records import CallRecord
 
-PAPER, LANE, RULE, INK, FAINT = "#ffffff", "#eef1f5", "#c9cfd8", "#1b2230", "#566072"
-BLUE, RED, PINK = "#2563b8", "#b3161b", "#fdeceb"
 # Fill, outline and text for each tone of cell.
 TONES = {
-    "own": (PAPER, "#8b96a8", INK),
-    "shared": ("#dfebfc", BLUE, INK),
-    "absent": (LANE, "#8b96a8", FAINT),
+    "own": (PAPER, GREY, INK),
+    "shared": (SKY, BLUE, INK),
+    "absent": (LANE, GREY, FAINT),
     "fault": (PINK, RED, RED),
     "raised": (PAPER, RED, RED),
 }
-TITLE, HEADING, BODY, SMALL = Font(16, bold=True), Font(13, bold=True), Font(13), Font(11)
-CODE, BOLD_CODE, SMALL_CODE = Font(12, mono=True), Font(12, True, True), Font(11, mono=True)
 
-MARGIN, LABELS, GAP, NARROWEST_LANE = 16, 214, 8, 130
+LABELS, GAP, NARROWEST_LANE = 214, 8, 130
 CELL, SHORT_CELL, SPACING = 36, 24, 5
 
 
 def draw(trace: CallRecord) -> Figure:
     return _Drawing(chart(trace)).figure()
-
-
-def png(figure: Figure) -> bytes:
-    fills = [PAPER, LANE, PINK, TONES["shared"][0]]
-    return as_png(figure, fills, [INK, BLUE, RED])
 
 
 def _shorten(path: str, letters: int) -> str:

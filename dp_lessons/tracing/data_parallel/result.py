@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from dp_lessons.render.pictured import Pictured
 from .records import CallRecord
 from .text import as_text
 
@@ -11,7 +12,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, repr=False)
-class Trace(CallRecord):
+class Trace(CallRecord, Pictured):
     """One call of an `nn.DataParallel`. It draws itself in Jupyter and prints as a table.
 
     All but `output` and `error` is plain data that outlives the module and the GPUs.
@@ -24,13 +25,6 @@ class Trace(CallRecord):
         return as_text(self)
 
     def figure(self) -> "Figure":
-        """The picture as a matplotlib figure, for instance to `savefig`."""
         from .picture import draw
 
         return draw(self)
-
-    def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
-        from .picture import png
-
-        figure = self.figure()
-        return png(figure), {"width": round(figure.bbox.width)}

@@ -158,8 +158,8 @@ def unopened(subject: Subject, run: ParallelRun) -> Iterator[Finding]:
     if subject.batch is None and any(found.how == "repeated" for found in run.matches.values()):
         for path in closed_objects(subject):
             evidence = (
-                f"Scatter does not look inside `{path}` ({shown(parts_of(subject)[path])}), so each "
-                f"of {len(run.call.replicas)} replicas gets all of it, and returns the same."
+                f"Scatter does not look inside `{path}` ({shown(parts_of(subject)[path])}), so "
+                f"each of {len(run.call.replicas)} replicas gets all of it, and returns the same."
             )
             yield finding("unsplit-argument", path, evidence)
 

@@ -1,0 +1,1 @@
+"""Python children of a simulated process see the same GPUs."""

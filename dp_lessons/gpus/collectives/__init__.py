@@ -1,0 +1,1 @@
+"""Calls between ranks: a checker that stops ranks which disagree, and NCCL's part."""

@@ -1,0 +1,138 @@
+"""What stops a job's collectives, as plain data and in words."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch.distributed as dist
+
+from dp_lessons.introspect.source_lines import Site, site
+from dp_lessons.render.wording import clip, listing
+from .calls import POINT_TO_POINT, Collective, Stack
+
+_HANG = "On GPUs this job would hang until NCCL's time-out."
+_HANG_OR_CORRUPT = "NCCL compares nothing: on GPUs this job would hang, or go on with wrong data."
+# For each cause: the headline, and what GPUs would have done.
+_WORDS = {
+    "kind": ("The ranks wait for different collectives", _HANG_OR_CORRUPT),
+    "root": ("The ranks name different roots for one collective", _HANG_OR_CORRUPT),
+    "reduction": (
+        "The ranks ask for different reductions",
+        "NCCL compares nothing: on GPUs this job would go on with wrong data.",
+    ),
+    "dtype": ("The ranks pass different dtypes to one collective", _HANG_OR_CORRUPT),
+    "shape": ("The ranks pass different shapes to one collective", _HANG_OR_CORRUPT),
+    "gpu": ("Two ranks use the same GPU", "On GPUs, NCCL raises:"),
+    "communicator": (
+        "A rank has changed GPU between collectives",
+        f"It waits for the others to build a new communicator, and they never do. {_HANG}",
+    ),
+    "cycle": ("The ranks wait for each other", _HANG),
+    "left": (
+        "A rank waits for one that has left",
+        "On GPUs this job would hang until NCCL's time-out, or fail with a lost connection.",
+    ),
+    "timeout": (
+        "A collective took longer than its process group's time-out",
+        "On GPUs, NCCL's watchdog would end the job: Watchdog caught collective operation timeout.",
+    ),
+}
+
+
+@dataclass
+class CollectiveFault:
+    """`calls` are those at which ranks stand. `left` has where other ranks left, if known."""
+
+    cause: str
+    calls: list[Collective]
+    left: list[tuple[int, Stack]] = field(default_factory=list)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "CollectiveFault":
+        return cls(data["cause"], [Collective(**call) for call in data["calls"]], data["left"])
+
+    @property
+    def headline(self) -> str:
+        return _WORDS[self.cause][0]
+
+    def sites(self) -> dict[int, Site]:
+        """For each rank, the line at which its way parts from the others', or else its last."""
+        stacks = {call.rank: call.stack for call in self.calls} | dict(self.left)
+        stacks = {rank: [(file, line) for file, line in s] for rank, s in stacks.items() if s}
+        levels = enumerate(zip(*stacks.values(), strict=False))
+        depth = next((at for at, lines in levels if len(set(lines)) > 1), -1)
+        return {rank: site(*stack[depth]) for rank, stack in stacks.items()}
+
+    def odd_site(self) -> Site | None:
+        """The line of the waiting rank that has the least company."""
+        sites = self.sites()
+        company = Counter(sites.values())
+        waiting = [sites[call.rank] for call in self.calls if call.rank in sites]
+        return min(waiting, key=company.__getitem__, default=None)
+
+    def evidence(self) -> str:
+        """A line for each rank, and what GPUs would have done."""
+        sites, calls = self.sites(), {call.rank: call for call in self.calls}
+        doing = {rank: self._doing(call) for rank, call in calls.items()}
+        for rank, stack in self.left:
+            doing[rank] = "has left the group" if stack else "had already finished"
+        lines = []
+        for rank, text in sorted(doing.items()):
+            place = f"{sites[rank].short}  {clip(sites[rank].code, 60)}   " if rank in sites else ""
+            lines.append(f"rank {rank}  {place}{text}")
+            if rank in sites and rank in calls and site(*calls[rank].stack[-1]) != sites[rank]:
+                inner = site(*calls[rank].stack[-1])
+                lines.append(f"     in {inner.short}  {clip(inner.code, 60)}")
+        if self.cause == "gpu":
+            return "\n".join([*lines, _WORDS["gpu"][1], self._duplicate()])
+        if any(call.nccl for call in self.calls):
+            return "\n".join([*lines, _WORDS[self.cause][1]])
+        return "\n".join([*lines, "Over gloo this job would hang, abort or go on with wrong data."])
+
+    def _duplicate(self) -> str:
+        gpu, _ = Counter(call.new_on for call in self.calls if call.new_on).most_common(1)[0]
+        one, other, *_ = (call for call in self.calls if call.new_on == gpu)
+        return (
+            f"ncclInvalidUsage: Duplicate GPU detected : rank {one.rank} and rank {other.rank} "
+            f"both on CUDA device cuda:{gpu.rpartition('/')[2]}"
+        )
+
+    def _doing(self, call: Collective) -> str:
+        text = describe(call)
+        if self.cause in ("gpu", "communicator"):
+            text += f" on cuda:{call.device}"
+        if self.cause == "shape" and len({str(shapes) for shapes in call.receives if shapes}) > 1:
+            text += f", expecting {listing(_shapes(shapes) for shapes in call.receives)}"
+        return f"{call.purpose} ({text})" if call.purpose else text
+
+    def __str__(self) -> str:
+        return "\n  ".join([f"{self.headline}.", *self.evidence().splitlines()])
+
+
+def _shapes(shapes: list[list[int]]) -> str:
+    return " + ".join(str(tuple(shape)) for shape in shapes[:3]) + " + ..." * (len(shapes) > 3)
+
+
+def describe(call: Collective) -> str:
+    """As in "all_reduce SUM of float32 (3, 4)"."""
+    text = f"{call.kind} {call.reduction}".strip()
+    if carried := list(dict.fromkeys(map(_shapes, filter(None, call.sends)))):
+        text += f" of {call.dtype} {listing(carried)}"
+    elif expected := next(filter(None, call.receives), None):
+        text += f" of {call.dtype} {_shapes(expected)}"
+    if call.kind in POINT_TO_POINT:
+        text += f" to rank {call.members[1]}" if call.kind == "send" else ""
+        text += f" from rank {call.members[0]}" if call.kind == "recv" else ""
+    elif call.root is not None:
+        text += f" {'from' if call.kind in ('broadcast', 'scatter') else 'to'} rank {call.root}"
+    if call.group:
+        text += f" in {call.group}"
+    return f"{call.function}: {text}" if "object" in call.function else text
+
+
+class CollectiveError(getattr(dist, "DistBackendError", RuntimeError)):  # type: ignore[misc]
+    """The ranks of a job cannot go on together. The message gives each rank's line."""
+
+    def __init__(self, fault: CollectiveFault) -> None:
+        super().__init__(fault)
+        self.fault = fault

@@ -1,0 +1,89 @@
+"""Notes each process group as it is made and ended, on real and simulated GPUs alike."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+from dp_lessons.gpus.errors import hide_own_frames
+from dp_lessons.gpus.patcher import Patches
+from dp_lessons.render.wording import listing
+from . import kernels
+from .calls import Collective
+from .checker import Ticket
+from .job import Group, job, join, leave, post, use_communicator
+from .origin import note_origin
+
+
+def _meet(group: Group) -> None:
+    """Gloo connects its members at once. NCCL does so only if it was given a `device_id`."""
+    assert job.checker
+    channel = f"{group.name}{group.members}"
+    call = Collective(job.checker.rank, "new group", group.members, channel, group=group.label)
+    if group.bound_to is not None and "nccl" in group.backends.values():
+        call.nccl, call.device = True, group.bound_to
+        use_communicator(call, group)
+    if call.nccl or "gloo" in group.backends.values():
+        note_origin(call, from_python=True)
+        post(ticket := Ticket(call, group.timeout)).wait(ticket)
+
+
+def _note(given: dict[str, Any]) -> Group | None:
+    backends = dist.BackendConfig(given["backend"]).get_device_backend_map()
+    ranks, size = list(given["global_ranks_in_group"]), given["group_size"]
+    if not {"nccl", "gloo"}.issuperset(backends.values()):
+        return None
+    if not ranks:
+        join(given["store"], given["group_rank"], size)
+    if job.checker is None or (ranks and job.checker.rank not in ranks):
+        return None
+    number = len(dist.distributed_c10d._world.pg_names)
+    device = given.get("device_id")
+    group = Group(
+        given["group_name"],
+        ranks or list(range(size)),
+        {kind: str(backend) for kind, backend in backends.items()},
+        given["timeout"].total_seconds(),
+        f"group {number} of ranks {listing(ranks)}" if ranks else "",
+        None if device is None else device.index,
+    )
+    _meet(group)
+    return group
+
+
+def _noting(original: Callable[..., Any], patches: Patches) -> Callable[..., Any]:
+    """Wrap the function that makes every process group."""
+    watch_once = functools.cache(lambda: kernels.install(patches))  # most simulations have none
+
+    @functools.wraps(original)
+    def new_group(*args: Any, **kwargs: Any) -> Any:
+        try:
+            watch_once()
+            group = _note(inspect.signature(original).bind(*args, **kwargs).arguments)
+            made = original(*args, **kwargs)
+        except BaseException as error:
+            hide_own_frames(error)
+            raise
+        if group:
+            job.groups[group.name] = group
+        return made
+
+    return new_group
+
+
+def install(patches: Patches) -> None:
+    c10d: Any = dist.distributed_c10d
+    set_default = c10d._update_default_pg
+
+    def update_default(group: Any) -> None:
+        set_default(group)
+        if group is None:
+            leave()
+
+    patches.replace(
+        c10d,
+        _new_process_group_helper=_noting(c10d._new_process_group_helper, patches),
+        _update_default_pg=update_default,
+    )

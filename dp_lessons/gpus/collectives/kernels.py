@@ -1,0 +1,238 @@
+"""A kernel in front of each of c10d's operators, through which every collective passes.
+
+That includes the functional ones and those of DDP's reducer, which C++ makes.
+"""
+
+import functools
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from dp_lessons.gpus.errors import hide_own_frames
+from dp_lessons.gpus.machine import CPU, machines, thread
+from dp_lessons.gpus.patcher import Patches
+from dp_lessons.gpus.tags import gpu_of, tensors_in
+from dp_lessons.introspect.torch_internals import named_operands
+from . import nccl
+from .calls import POINT_TO_POINT, Collective
+from .checker import Ticket
+from .exchanges import EXCHANGES, Exchange, Given
+from .job import Group, job, post, use_communicator
+from .origin import note_origin
+from .work import CheckedWork, finished
+
+_BELOW = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+_METHODS = ("all", "reduce", "broadcast", "gather", "scatter", "send", "recv", "barrier")
+
+
+@dataclass
+class _FromPython:
+    """What the kernel needs to know of the method of ProcessGroup that led to it."""
+
+    device: int | None
+    factor: Any = None  # of PREMUL_SUM
+    work: CheckedWork | None = None
+
+
+class _Current(threading.local):
+    method: _FromPython | None = None
+    coalesced: list[CheckedWork] | None = None
+
+
+current = _Current()
+
+
+def _device_of(tensor: torch.Tensor) -> int:
+    return gpu_of(tensor) if machines else tensor.get_device()
+
+
+def _method(original: Callable[..., Any]) -> Callable[..., Any]:
+    def call(group: Any, *args: Any, **kwargs: Any) -> Any:
+        values = (*args, *kwargs.values())
+        with torch._C.DisableTorchFunction():
+            devices = sorted(set(map(_device_of, tensors_in(values))))
+        outer, current.method = current.method, _FromPython(devices[0] if devices else None)
+        try:
+            for options in values:
+                _read_options(options, current.method, group)
+            if len(devices) > 1 and devices[0] != CPU:
+                raise ValueError("Tensors must be on the same device")
+            result = original(group, *args, **kwargs)
+            if current.coalesced is not None and current.method.work:
+                current.coalesced.append(current.method.work)
+            return current.method.work or result
+        except BaseException as error:
+            hide_own_frames(error)
+            raise
+        finally:
+            current.method = outer
+
+    return call
+
+
+def _read_options(options: Any, method: _FromPython, group: Any) -> None:
+    reduction = getattr(options, "reduceOp", options)
+    if isinstance(reduction, dist.ReduceOp) and reduction == dist.ReduceOp.PREMUL_SUM:
+        method.factor = reduction.__getstate__()[1]  # type: ignore[index]
+    if hasattr(options, "device_ids") and (known := job.groups.get(group.group_name)):
+        if options.device is not None and options.device.type == "cpu":
+            method.device = CPU
+        else:  # in the order of NCCL's own choices, of which the last is a guess
+            guess = dist.get_rank() % torch.cuda.device_count()
+            choices = (*options.device_ids, known.bound_to, *sorted(known.devices), guess)
+            method.device = next(choice for choice in choices if choice is not None)
+        if machines:  # or C++ would make a real CUDA tensor
+            options.device, options.device_ids = torch.device("cpu"), []
+
+
+def _kernel(op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    def real() -> Any:
+        return op.redispatch(keys & _BELOW, *args, **kwargs)
+
+    with torch._C.DisableTorchFunction():
+        given = named_operands(op, args, kwargs)
+        group = job.groups.get(dist.ProcessGroup.unbox(given["process_group"]).group_name)
+        first = next(iter(tensors_in(args)), None)
+        if group is None or job.checker is None or (first is not None and first.is_meta):
+            return real()
+        device = _device(group, first)
+        backend = group.backends.get("cpu" if device == CPU else "cuda")
+        if backend is None:
+            kind = "cpu" if device == CPU else "cuda"
+            raise RuntimeError(f"No backend type associated with device type {kind}")
+        name = op._schema.name.removeprefix("c10d::")
+        played = backend == "nccl" and bool(machines)
+        if name == "recv_any_source_":
+            if played:
+                raise RuntimeError("ProcessGroupNCCL does not support recvAnysource")
+            job.checker.takes_any.add(job.checker.rank)
+            job.checker.tell({"takes any": True})
+        if (
+            name.startswith("recv")
+            and backend != "nccl"
+            and dist.get_rank() in job.checker.takes_any
+        ):
+            return real()  # it can no longer be known which send this pairs with
+        if name == "recv_any_source_":
+            return real()
+        exchange = EXCHANGES[name](given, group.members.index(job.checker.rank), len(group.members))
+        call = _call(exchange, given, group, backend, device)
+        outputs = tensors_in(args[:1])
+        work = (
+            _play(exchange, call, group, outputs) if played else _watch(exchange, call, group, real)
+        )
+        # Nothing shows when C++ waits for a call, so its calls are waited for at once.
+        if current.method and given.get("async_op", True):
+            current.method.work = work
+        elif played:
+            work.wait()
+        else:
+            job.checker.wait(work.ticket)
+            if work.error:
+                raise work.error
+        handle = (work.real or finished(outputs)).boxed()
+        return (args[0], handle) if len(op._schema.returns) == 2 else handle
+
+
+def _device(group: Group, first: torch.Tensor | None) -> int:
+    """C++ hands over temporaries, which have no tag."""
+    if current.method and current.method.device is not None:
+        return current.method.device
+    if not machines and first is not None:
+        return first.get_device()
+    if thread.collective_on is not None:
+        return thread.collective_on
+    return group.last_device if "cuda" in group.backends else CPU
+
+
+def _call(exchange: Exchange, given: Given, group: Group, backend: str, device: int) -> Collective:
+    rank, members = dist.get_rank(), group.members
+    call = Collective(
+        rank, exchange.kind, members, f"{group.name}{members}{backend}", group=group.label
+    )
+    call.nccl, call.device = backend == "nccl", device
+    if call.kind in POINT_TO_POINT:
+        peer = members[given["dst" if call.kind == "send" else "src"]]
+        call.members = [rank, peer] if call.kind == "send" else [peer, rank]
+        call.channel += f"{call.members}{'' if call.nccl else given['tag']}"  # NCCL has no tags
+    call.sends = [[list(tensor.shape) for tensor in each] for each in exchange.sends]
+    call.receives = [[list(tensor.shape) for tensor in each] for each in exchange.targets]
+    tensors = tensors_in((*exchange.sends, *exchange.targets))
+    call.dtype = "/".join(dict.fromkeys(str(t.dtype).removeprefix("torch.") for t in tensors))
+    if "reduce_op" in given:
+        call.reduction = dist.ReduceOp.RedOpType(given["reduce_op"].op()).name
+    if exchange.root is not None:
+        call.root = members[exchange.root]
+    note_origin(call, from_python=bool(current.method) or thread.collective_on is not None)
+    if not call.nccl:
+        group.last_device = device
+        return call
+    if machines:
+        nccl.refuse_invalid(exchange, call)
+    if group.bound_to not in (None, device):
+        raise dist.DistBackendError(
+            "Attempt to perform collective on tensor not on device passed to init_process_group. "
+            f"Tensor found on device cuda:{device} but backend constrained to cuda:{group.bound_to}"
+        )
+    if call.kind not in POINT_TO_POINT:
+        use_communicator(call, group)
+    return call
+
+
+def _play(
+    exchange: Exchange, call: Collective, group: Group, outputs: list[torch.Tensor]
+) -> CheckedWork:
+    assert job.checker
+    reads = {tensor.untyped_storage().data_ptr() for tensor in tensors_in(exchange.sends)}
+    for earlier in job.checker.open_tickets():
+        if earlier.writes & reads:  # NCCL's stream would run the two in order
+            job.checker.wait(earlier)
+    writes = {tensor.untyped_storage().data_ptr() for tensor in tensors_in(exchange.targets)} - {0}
+    deliver = functools.partial(nccl.deliver, exchange, call)
+    ticket = Ticket(call, group.timeout, on_done=deliver, writes=writes)
+    with nccl.raw_memory():
+        data = nccl.outgoing(exchange, current.method.factor if current.method else None)
+    return CheckedWork(post(ticket, exchange, data), ticket, outputs)
+
+
+def _watch(
+    exchange: Exchange, call: Collective, group: Group, real: Callable[[], Any]
+) -> CheckedWork:
+    """Leave the data to the backend.
+
+    Gloo aborts if ranks disagree, so it waits until they agree.
+    """
+    assert job.checker
+    ticket = Ticket(call, group.timeout)
+    work = CheckedWork(job.checker, ticket, [])
+
+    def start() -> None:
+        try:
+            with torch._C.DisableTorchFunction():
+                result = real()
+            handle = result[1] if isinstance(result, tuple) else result
+            work.real = None if handle is None else dist.Work.unbox(handle)
+        except Exception as error:
+            work.error = error
+
+    if machines:
+        ticket.on_agreed = start
+    post(ticket, exchange)
+    if not machines:  # real GPUs: the calling thread's stream matters
+        start()
+    return work
+
+
+def install(patches: Patches) -> None:
+    library = torch.library.Library("c10d", "IMPL")
+    patches.on_undo(library._destroy)
+    for name in (*EXCHANGES, "recv_any_source_"):
+        kernel = functools.partial(_kernel, getattr(torch.ops.c10d, name).default)
+        library.impl(name, kernel, "BackendSelect", with_keyset=True)
+    for name in list(vars(dist.ProcessGroup)):
+        if name.lstrip("_").startswith(_METHODS):
+            patches.replace(dist.ProcessGroup, **{name: _method(getattr(dist.ProcessGroup, name))})

@@ -1,0 +1,1 @@
+"""Each GPU's bytes over time."""

@@ -1,0 +1,134 @@
+"""Reads each GPU's memory around every module's forward and backward, and every optimizer step.
+
+It asks `torch.cuda` alone, so real and simulated GPUs are watched alike.
+"""
+
+import contextlib
+import gc
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as modules
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+from torch.utils.weak import WeakIdKeyDictionary
+
+from dp_lessons.introspect.torch_internals import (
+    in_backward,
+    inner_tensors,
+    own_weights,
+    tree_leaves,
+)
+from .records import KINDS, MemoryReading
+from .result import MemoryTrace
+
+_ROUNDING = 512  # of CUDA's allocator
+
+
+class _MemoryRecorder:
+    def __init__(self, trace: MemoryTrace) -> None:
+        self.trace, self.is_open = trace, True
+        self._gpus = range(torch.cuda.device_count())
+        self._lock = threading.RLock()  # replicas have threads
+        self._new_modules, self._weights = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._peaks = [0 for _ in self._gpus]
+        for found in gc.get_objects():
+            if issubclass(type(found), torch.optim.Optimizer):
+                self._optimizers.add(found)
+            elif issubclass(type(found), nn.Module):
+                self._note(found)
+        for gpu in self._gpus:
+            torch.cuda.reset_peak_memory_stats(gpu)
+
+    def _note(self, module: nn.Module) -> None:
+        self._weights.update(dict.fromkeys(own_weights(module)))
+
+    def on_new_layer(self, module: nn.Module, name: str, layer: nn.Module | None) -> None:
+        """Replicas are built this way too, and get their weights a moment later."""
+        with self._lock:
+            self._new_modules.update(dict.fromkeys([module] if layer is None else [module, layer]))
+
+    def before_forward(self, module: nn.Module, args: Any) -> None:
+        with self._lock:
+            self._note(module)  # FSDP swaps a layer's weights for its forward
+        self.read("forward")
+
+    def after_forward(self, module: nn.Module, args: Any, output: Any) -> None:
+        self.read("forward")
+        for leaf in tree_leaves(output):
+            if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
+                leaf.register_hook(lambda gradient: self.read("backward"))
+
+    def around_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        self._optimizers.add(optimizer)
+        self.read("step")
+
+    def read(self, phase: str, is_last: bool = False) -> None:
+        with self._lock:
+            if not self.is_open:
+                return
+            while self._new_modules:
+                self._note(self._new_modules.popitem()[0])
+            held, highest = self._by_kind(), []
+            for gpu in self._gpus:
+                live = torch.cuda.memory_allocated(gpu)
+                peak = torch.cuda.max_memory_allocated(gpu)
+                held[gpu]["activations"] = max(live - sum(held[gpu].values()), 0)
+                highest.append(peak if peak > self._peaks[gpu] else live)
+                self._peaks[gpu] = peak
+            if in_backward():  # a checkpoint's second forward too
+                phase = "backward"
+            self.trace.add(MemoryReading(phase, held, highest), is_last)
+            self.is_open = not is_last
+
+    def _by_kind(self) -> list[dict[str, int]]:
+        weights = list(self._weights)
+        groups: dict[str, Iterable[Any]] = {
+            "weights": weights,
+            "gradients": (weight.grad for weight in weights if weight.is_leaf),
+            "optimizer": (
+                value
+                for optimizer in self._optimizers
+                for state in getattr(optimizer, "optim", optimizer).state.values()  # ZeRO's own
+                for value in tree_leaves(state)
+            ),
+        }
+        held, seen = [dict.fromkeys(KINDS, 0) for _ in self._gpus], set()
+        for kind, values in groups.items():
+            for tensor in (inner for value in values for inner in inner_tensors(value)):
+                if tensor.is_cuda and (storage := tensor.untyped_storage())._cdata not in seen:
+                    seen.add(storage._cdata)
+                    held[tensor.get_device()][kind] += -(-storage.nbytes() // _ROUNDING) * _ROUNDING
+        return held
+
+
+@contextlib.contextmanager
+def watch_memory() -> Iterator[MemoryTrace]:
+    """Record each GPU's live and peak bytes inside the block, by kind, on real or simulated GPUs.
+
+    It starts with `torch.cuda.reset_peak_memory_stats` on each GPU. What it gives has `peak`,
+    `live` and `most(kind)`, draws itself, and can be returned from a rank.
+    """
+    if not torch.cuda.is_available():
+        raise RuntimeError("There is no GPU to watch. Call dp_lessons.use_gpus() first.")
+    torch.cuda.init()
+    recorder = _MemoryRecorder(MemoryTrace())
+    recorder.read("")
+    with (
+        modules.register_module_module_registration_hook(recorder.on_new_layer),
+        modules.register_module_forward_pre_hook(recorder.before_forward),
+        modules.register_module_forward_hook(recorder.after_forward),
+        register_optimizer_step_pre_hook(recorder.around_step),
+        register_optimizer_step_post_hook(recorder.around_step),
+    ):
+        try:
+            yield recorder.trace
+        finally:
+            recorder.read("", is_last=True)
