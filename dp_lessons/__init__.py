@@ -7,21 +7,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dp_lessons.diagnosis import diagnose
+    from dp_lessons.diagnosis import diagnose, diagnose_ranks
     from dp_lessons.exercises import expect_error
     from dp_lessons.gpus import launch, simulated_gpus, use_gpus
     from dp_lessons.lessons import exercise
-    from dp_lessons.tracing import trace, watch_memory
+    from dp_lessons.tracing import trace, trace_ranks, watch_memory
     from dp_lessons.workspace import status
 
 _HOMES = {
     "diagnose": "diagnosis",
+    "diagnose_ranks": "diagnosis",
     "exercise": "lessons",
     "expect_error": "exercises",
     "launch": "gpus",
     "simulated_gpus": "gpus",
     "status": "workspace",
     "trace": "tracing",
+    "trace_ranks": "tracing",
     "use_gpus": "gpus",
     "watch_memory": "tracing",
 }

@@ -14,7 +14,7 @@ COMMANDS = {
     "check": "run your saved notebooks afresh and say what the visible checks give",
     "reset": "get a fresh copy of one notebook, keeping the old one",
     "run": "run an unchanged script on several GPUs, simulated if need be",
-    "diagnose": "find out why a module misbehaves under DataParallel",
+    "diagnose": "find out why a module under DataParallel, or a DDP or FSDP script, misbehaves",
     "doctor": "print versions and devices, and test the simulator",
 }
 

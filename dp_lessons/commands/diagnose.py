@@ -1,4 +1,4 @@
-"""`dp-lessons diagnose FILE:FUNCTION`."""
+"""`dp-lessons diagnose FILE:FUNCTION`, and `dp-lessons diagnose --ranks N SCRIPT`."""
 
 import argparse
 import json
@@ -20,9 +20,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Exit status: 0 if no fault is found, 1 if one is, 2 if nothing could be run."
     parser.add_argument(
         "target",
-        metavar="FILE:FUNCTION",
-        help="a function without arguments that returns (module, args) or (module, args, kwargs)",
+        metavar="FILE:FUNCTION | SCRIPT",
+        help="a function without arguments that returns (module, args) or (module, args, kwargs); "
+        "with --ranks, a script, which really runs and so writes its files",
     )
+    parser.add_argument("rest", nargs=argparse.REMAINDER, metavar="ARGS", help="for the script")
+    parser.set_defaults(parser=parser)
+    parser.add_argument("--html", type=Path, metavar="FILE", help="write a page with the pictures")
+    job = parser.add_argument_group("for a DDP or FSDP script")
+    job.add_argument("--ranks", type=int, metavar="N", help="run it in N ranks, as torchrun would")
+    job.add_argument("--nodes", type=int, metavar="M", help="share the ranks among M computers")
+    job.add_argument("--steps", type=int, metavar="N", help="stop after N optimizer steps")
+    job.add_argument("--timeout", type=float, metavar="SECONDS", help="stop then (default: 120)")
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
     about = "accept a known finding, so that it leaves the status at 0; may be repeated"
     parser.add_argument("--ignore", action="append", default=[], metavar="KIND[:PATH]", help=about)
@@ -38,21 +47,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.ranks is None and args.rest:  # options may follow FILE:FUNCTION
+        args = args.parser.parse_args([*args.rest, args.target], args)
     try:
-        path, name = _split(args.target)
-        from dp_lessons.diagnosis import diagnose
-        from dp_lessons.diagnosis.findings import checked_ignore
-        from dp_lessons.gpus import using_gpus
-
-        try:
-            checked_ignore(args.ignore)
-        except ValueError as error:
-            raise _BadTarget(error) from None
-        # The file may call .cuda() as it builds the model, and may print; stdout is for the result.
-        with using_gpus(max(args.gpus or [2])), redirect_stdout(sys.stderr):
-            diagnosis = diagnose(
-                *_load(path, name), dim=args.dim, gpus=args.gpus, ignore=args.ignore
-            )
+        if args.html and (args.html.is_dir() or not args.html.parent.is_dir()):
+            raise _BadTarget(f"--html needs a file in a folder that exists, not {args.html}")
+        with redirect_stdout(sys.stderr):  # the user's code may print; stdout is for the result
+            diagnosis = _of_module(args) if args.ranks is None else _of_script(args)
+        if args.html:
+            args.html.write_text(diagnosis.to_page(), encoding="utf-8")
     except _BadTarget as error:
         print(f"dp-lessons diagnose: {error}", file=sys.stderr)
         return NOT_RUN
@@ -64,10 +67,46 @@ def run(args: argparse.Namespace) -> int:
     return SOUND if diagnosis.ok else FAULTY
 
 
+def _job_options(args: argparse.Namespace) -> dict[str, Any]:
+    given = {name: getattr(args, name) for name in ("nodes", "steps", "timeout")}
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def _of_script(args: argparse.Namespace) -> Any:
+    if args.gpus or args.dim is not None:
+        raise _BadTarget("--gpus and --dim are for FILE:FUNCTION. Each rank gets one GPU")
+    from dp_lessons.diagnosis import NothingToDiagnose, diagnose_ranks
+
+    options = _job_options(args)
+    try:
+        return diagnose_ranks(args.target, args.ranks, *args.rest, ignore=args.ignore, **options)
+    except (ValueError, FileNotFoundError, TimeoutError, NothingToDiagnose) as error:
+        raise _BadTarget(error) from None
+
+
+def _of_module(args: argparse.Namespace) -> Any:
+    if options := _job_options(args):
+        raise _BadTarget(f"--{next(iter(options))} needs --ranks")
+    path, name = _split(args.target)
+    from dp_lessons.diagnosis import diagnose
+    from dp_lessons.diagnosis.findings import checked_ignore
+    from dp_lessons.gpus import using_gpus
+
+    try:
+        checked_ignore(args.ignore)
+    except ValueError as error:
+        raise _BadTarget(error) from None
+    with using_gpus(max(args.gpus or [2])):  # the file may call .cuda() as it builds the model
+        return diagnose(*_load(path, name), dim=args.dim, gpus=args.gpus, ignore=args.ignore)
+
+
 def _split(target: str) -> tuple[Path, str]:
     file, _, name = target.rpartition(":")
     if not file or not name.isidentifier():
-        raise _BadTarget(f"expected FILE:FUNCTION, such as model.py:example, not {target!r}")
+        raise _BadTarget(
+            f"expected FILE:FUNCTION, such as model.py:example, not {target!r}. "
+            "For a DDP or FSDP script, pass --ranks 2"
+        )
     if not Path(file).is_file():
         raise _BadTarget(f"there is no file {file}")
     return Path(file), name

@@ -3,7 +3,8 @@
 import difflib
 import textwrap
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import get_args
 
 from dp_lessons.diagnosis.kinds import KINDS, Severity
 from dp_lessons.introspect.source_lines import Site
@@ -64,6 +65,12 @@ def checked_ignore(ignore: str | Iterable[str]) -> set[str]:
     return entries
 
 
+def accepting(findings: list[Finding], ignore: set[str]) -> list[Finding]:
+    """The findings, gravest first, with those that `ignore` names marked."""
+    marked = [replace(f, ignored=bool({f.kind, f"{f.kind}:{f.path}"} & ignore)) for f in findings]
+    return sorted(marked, key=lambda found: get_args(Severity).index(found.severity))
+
+
 def unlisted(group: list[Finding]) -> str:
     """Names the findings beyond those that are given in full."""
     paths = [f"`{found.path}`" for found in group[MOST_LISTED:]]
@@ -81,6 +88,9 @@ def group_text(group: list[Finding]) -> str:
     head = group[0]
     lines = [f"{head.severity.upper()}{' (ignored)' * head.ignored}: {head.title} [{head.kind}]"]
     for found in group[:MOST_LISTED]:
+        if "\n" in found.evidence:  # a line for each rank, with its place
+            lines.append(textwrap.indent(found.evidence, "  "))
+            continue
         lines.append(wrapped(found.evidence, "  - ", "    "))
         if found.site:
             lines.append(f"    {found.site}: {found.code}")

@@ -20,6 +20,9 @@ class Kind:
 _BASICS, _UNMOVED, _LOST = "00_how_dataparallel_works", "01_unmoved_attributes", "02_lost_buffers"
 _KEYERROR, _SPLIT, _TENSOR = "03_keyerror_on_replicate", "04_split_args", "05_tensor_vs_parameter"
 _GATHER, _IDENTITY, _AXIS = "06_gather", "07_replica_identity", "08_wrapper_and_batch_axis"
+_WRITE, _HANG, _DRIFT = "11_write_ddp", "12_the_hang", "13_silent_drift"
+_AVERAGE, _DATA = "14_the_wrong_average", "15_data_seeds_and_resume"
+_MEMORY, _SHARDING = "16_out_of_memory", "17_sharding"
 
 # fmt: off
 _TABLE = (
@@ -169,6 +172,68 @@ _TABLE = (
     Kind("unexplained", "error", _BASICS,
          "DataParallel changes the behaviour, and the cause was not found",
          "Look at `dp_lessons.trace(wrapped, ...)`, and diagnose the module's layers one by one."),
+
+    # In a job of several ranks.
+    Kind("collective-mismatch", "error", _HANG,
+         "The ranks wait for different collectives",
+         "Make the same collective calls on every rank, in the same order, outside any branch that "
+         "only some ranks take."),
+    Kind("rank-crashed", "error", _WRITE,
+         "A rank ends with an error",
+         "The other ranks fail only because this one does. Mend this error, and diagnose again."),
+    Kind("unused-under-ddp", "error", _DRIFT,
+         "DDP waits for the gradient of a parameter that the loss does not use",
+         "Remove the parameter, or freeze it before wrapping. If it is used only in some steps, "
+         "pass `find_unused_parameters=True`."),
+    Kind("never-averaged", "error", _DRIFT,
+         "The ranks' weights drift apart, because a gradient is never averaged",
+         "Compute every loss through the wrapper, and wrap again after changing what is trained."),
+    Kind("different-start", "error", _WRITE,
+         "The ranks start from different weights",
+         "Put these weights inside the wrapped module before you wrap it, or broadcast them from "
+         "rank 0. Wrap again after replacing a layer."),
+    Kind("changed-outside-step", "error", _DRIFT,
+         "The ranks' weights drift apart, because they are changed outside the optimizer",
+         "Make the same change on every rank: load a checkpoint on all of them, or broadcast the "
+         "weights afterwards. DDP copies weights only as it is built."),
+    Kind("stepped-differently", "error", _DRIFT,
+         "The ranks' weights drift apart, because their optimizers step differently",
+         "Give every rank's optimizer the same settings and state, and the same random numbers."),
+    Kind("optimizer-disconnected", "error", _SHARDING,
+         "The optimizer holds parameters that the model no longer uses",
+         "Build the optimizer last, after sharding, copying or replacing any part of the model."),
+    Kind("local-clipping", "error", _SHARDING,
+         "Clipping sees only a part of the gradient",
+         "Clip once, after the last backward of the step. Under FullyShardedDataParallel, call "
+         "`model.clip_grad_norm_`; under `fully_shard`, pass the parameters themselves."),
+    Kind("gather-cuts-gradient", "error", _AVERAGE,
+         "A gather cuts a gradient that the loss needs",
+         "Use `torch.distributed.nn.functional.all_gather`. If no gradient is meant to flow, "
+         "gather `tensor.detach()`."),
+    Kind("same-samples", "error", _DATA,
+         "The ranks train on the same samples",
+         "Give the loader a `DistributedSampler`. An iterable data set must skip the other ranks' "
+         "samples itself."),
+    Kind("same-noise", "warning", _DATA,
+         "The ranks draw the same noise",
+         "Once the model and any split of the data are made, seed again with `seed + rank`."),
+    Kind("same-order", "warning", _DATA,
+         "Every epoch has the same order",
+         "Call `sampler.set_epoch(epoch)` before each pass."),
+    Kind("miscounted-evaluation", "warning", _DATA,
+         "An evaluation does not count each sample once",
+         "Share the samples out with `sampler=range(rank, len(data), world_size)`, evaluate "
+         "through `model.module` on every rank, and all_reduce sums and counts."),
+    Kind("wrong-gpu", "error", _MEMORY,
+         "A rank uses another rank's GPU",
+         "Call `torch.cuda.set_device(local_rank)` first of all, name no other GPU, and give "
+         "`torch.load` a `map_location`."),
+    Kind("file-race", "error", _DATA,
+         "Ranks use one file at the same time",
+         "Write it on rank 0 alone, or put the rank in its name."),
+    Kind("not-checked", "note", _DRIFT,
+         "Something could not be checked",
+         "Nothing is known to be wrong. Check this part yourself."),
 )
 # fmt: on
 

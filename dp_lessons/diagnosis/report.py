@@ -7,10 +7,16 @@ from typing import Any
 from dp_lessons.diagnosis.findings import MOST_LISTED, Finding, group_text, unlisted
 from dp_lessons.render.html import card, prose
 from dp_lessons.render.wording import count, listing
-from dp_lessons.tracing import Trace
+from dp_lessons.tracing import RankTrace, Trace
 
 JSON_FORMAT = 1
 _CARD = "margin:6px 0;max-width:62em;line-height:1.5"
+_PAGE = """<!doctype html>
+<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<meta name="color-scheme" content="light dark"><title>{title}</title>
+<body style="font-family:system-ui,sans-serif;max-width:62em;margin:1em auto;padding:0 1em;
+overflow-wrap:anywhere">{body}</body></html>
+"""
 _SIGNS = {"error": "✘", "warning": "▲", "note": "●"}
 # Mid tones for borders, which show on light and dark pages alike; text keeps the page's colour.
 _COLOURS = {"error": "#d9443f", "warning": "#d08a00", "note": "#4c86d6", "ok": "#2f9e57"}
@@ -18,13 +24,17 @@ _COLOURS = {"error": "#d9443f", "warning": "#d08a00", "note": "#4c86d6", "ok": "
 
 @dataclass(frozen=True, repr=False)
 class Diagnosis:
-    """What `diagnose` found, gravest first. `trace` is of a call that shows a fault, if any."""
+    """What `diagnose` found, gravest first. `trace` is of a call that shows a fault, if any.
+
+    From `diagnose_ranks`, `module` names the script or function, and `trace` is of the whole run.
+    """
 
     module: str
     gpus: tuple[int, ...]
     simulated: bool
     findings: list[Finding]
-    trace: Trace | None = field(default=None, compare=False)
+    trace: Trace | RankTrace | None = field(default=None, compare=False)
+    on_ranks: bool = False
 
     @property
     def ok(self) -> bool:
@@ -42,6 +52,11 @@ class Diagnosis:
             "findings": [asdict(found) for found in self.findings],
         }
 
+    def to_page(self) -> str:
+        """One self-contained HTML page, with the findings and the picture."""
+        picture = self.trace.as_html() if self.trace else ""
+        return _PAGE.format(title=escape(_verdict(self)), body=as_html(self) + picture)
+
     def __repr__(self) -> str:
         return as_text(self)
 
@@ -52,7 +67,8 @@ class Diagnosis:
 def _groups(diagnosis: Diagnosis) -> list[list[Finding]]:
     groups: dict[object, list[Finding]] = {}
     for found in diagnosis.findings:
-        groups.setdefault((found.kind, found.severity, found.ignored, found.fix), []).append(found)
+        key = found.kind, found.title, found.severity, found.ignored, found.fix
+        groups.setdefault(key, []).append(found)
     return list(groups.values())
 
 
@@ -64,7 +80,8 @@ def _verdict(diagnosis: Diagnosis) -> str:
     ignored = len(diagnosis.findings) - notes - faults
     tally = count(faults, "fault") if faults else f"no {'other ' * bool(ignored)}fault found"
     tally += f", {ignored} ignored" * bool(ignored) + f", {count(notes, 'note')}" * bool(notes)
-    return f"{diagnosis.module} under DataParallel: {tally} (tried on {where})."
+    how = f"on {diagnosis.gpus[0]} ranks" if diagnosis.on_ranks else "under DataParallel"
+    return f"{diagnosis.module} {how}: {tally} (tried on {where})."
 
 
 def as_text(diagnosis: Diagnosis) -> str:
@@ -80,7 +97,12 @@ def _group_html(group: list[Finding]) -> str:
                 f'<br><span style="opacity:.75" title="{escape(str(found.site))}">'
                 f"{escape(found.site.short)}</span> <code>{escape(found.site.code)}</code>"
             )
-        items.append(f"<li>{prose(found.evidence)}{line}</li>")
+        if "\n" in found.evidence:
+            items.append(
+                f'<li><pre style="white-space:pre-wrap">{escape(found.evidence)}</pre></li>'
+            )
+        else:
+            items.append(f"<li>{prose(found.evidence)}{line}</li>")
     if rest := unlisted(group):
         items.append(f"<li>{prose(rest)}</li>")
     return card(

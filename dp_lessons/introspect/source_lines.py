@@ -98,13 +98,15 @@ def current_site() -> Site | None:
     return None
 
 
+def script_lines(lines: list[tuple[str, int]]) -> list[tuple[str, int]]:
+    """The user's own among some files and lines. Installed libraries count if there are none."""
+    lines = [line for line in lines if is_users(line[0])]
+    return [line for line in lines if not is_installed(line[0])] or lines
+
+
 def script_stack() -> list[tuple[str, int]]:
-    """The user's running lines, outermost first. Installed libraries count if there are none."""
-    lines = []
-    for frame in model_frames():
-        if is_users(frame.f_code.co_filename):
-            lines.append((frame.f_code.co_filename, frame.f_lineno))
-    return [line for line in reversed(lines) if not is_installed(line[0])] or lines[::-1]
+    """The user's running lines, outermost first."""
+    return script_lines([(f.f_code.co_filename, f.f_lineno) for f in model_frames()])[::-1]
 
 
 def error_site(error: BaseException) -> Site | None:

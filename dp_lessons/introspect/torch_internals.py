@@ -1,4 +1,4 @@
-"""The private parts of `nn.Module` and of the dispatcher that tracing and diagnosis need."""
+"""The private parts of torch that tracing and diagnosis need."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,10 +10,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 __all__ = [
+    "LOADER_ITERATOR",
+    "NEXT_INDICES",
+    "TOTAL_NORM",
     "DispatchMode",
     "hook_tables",
     "in_backward",
     "inner_tensors",
+    "modes_off",
     "named_operands",
     "own_weights",
     "parameters_exposed",
@@ -21,6 +25,10 @@ __all__ = [
     "registries",
     "tree_leaves",
 ]
+
+modes_off = torch._C.DisableTorchFunction
+LOADER_ITERATOR, NEXT_INDICES = torch.utils.data.dataloader._BaseDataLoaderIter, "_next_index"
+TOTAL_NORM = nn.utils.clip_grad, "_get_total_norm"  # what `clip_grad_norm_` measures with
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) | {
     # Set by replicate.

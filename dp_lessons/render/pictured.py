@@ -1,5 +1,7 @@
 """The base of results that draw themselves."""
 
+import base64
+from html import escape
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -19,3 +21,10 @@ class Pictured:
         fills = [style.PAPER, style.LANE, style.PINK, style.SKY]
         image = as_png(figure, fills, [style.INK, style.BLUE, style.RED])
         return image, {"width": round(figure.bbox.width), "alt": str(figure.get_label())}
+
+    def as_html(self) -> str:
+        image, about = self._repr_png_()
+        return (
+            f'<img src="data:image/png;base64,{base64.b64encode(image).decode()}" '
+            f'alt="{escape(str(about["alt"]))}" width="{about["width"]}" style="max-width:100%">'
+        )

@@ -2,7 +2,9 @@
 
 from dp_lessons.tracing.data_parallel.recorder import trace
 from dp_lessons.tracing.data_parallel.result import Trace
+from dp_lessons.tracing.distributed.entry import trace_ranks
+from dp_lessons.tracing.distributed.result import RankTrace
 from dp_lessons.tracing.memory.recorder import watch_memory
 from dp_lessons.tracing.memory.result import MemoryTrace
 
-__all__ = ["MemoryTrace", "Trace", "trace", "watch_memory"]
+__all__ = ["MemoryTrace", "RankTrace", "Trace", "trace", "trace_ranks", "watch_memory"]

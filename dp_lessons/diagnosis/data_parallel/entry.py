@@ -5,14 +5,13 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import replace
-from typing import Any, get_args
+from typing import Any
 
 import torch
 from torch import nn
 
 from dp_lessons import gpus as devices
-from dp_lessons.diagnosis.findings import Finding, checked_ignore
-from dp_lessons.diagnosis.kinds import Severity
+from dp_lessons.diagnosis.findings import Finding, accepting, checked_ignore
 from dp_lessons.diagnosis.report import Diagnosis
 from dp_lessons.gpus.hardware import MAX_GPUS
 from dp_lessons.introspect.places import join, layers, walk
@@ -75,10 +74,7 @@ def diagnose(
         if parts and all(f.severity == "note" for f in findings):
             findings += unaccounted(rest, counts[0], findings[:])
         simulated = devices.is_simulated()
-    findings = [
-        replace(f, ignored=bool({f.kind, f"{f.kind}:{f.path}"} & accepted)) for f in findings
-    ]
-    findings.sort(key=lambda found: get_args(Severity).index(found.severity))
+    findings = accepting(findings, accepted)
     bare = module.module if isinstance(module, nn.DataParallel) else module
     return Diagnosis(type(bare).__name__, tuple(sorted(tried)), simulated, findings, shown)
 

@@ -98,7 +98,7 @@ def use_communicator(call: Collective, group: Group) -> None:
 def post(ticket: Ticket, exchange: Exchange | None = None, data: Any = ()) -> Checker:
     checker = job.checker
     assert checker
-    checker.post(ticket, data)
-    for listener in job.listeners:
+    for listener in job.listeners:  # first, while the tensors hold what this rank gives
         listener(ticket.call, exchange)
+    checker.post(ticket, data)
     return checker

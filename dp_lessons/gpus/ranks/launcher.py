@@ -114,7 +114,7 @@ def _timed_out(running: list[Rank], timeout: float) -> RankTimeout:
     return RankTimeout("\n".join(lines), [rank.number for rank in running])
 
 
-def _supervise(processes: list[RankProcess], echo: _Echo, timeout: float) -> None:
+def _supervise(processes: list[RankProcess], echo: _Echo, timeout: float, grace: float) -> None:
     deadline, started, failed = time.monotonic() + _STARTUP_LIMIT, False, False
     while True:
         running = [p.rank for p in processes if p.exit_code() is None]
@@ -123,7 +123,7 @@ def _supervise(processes: list[RankProcess], echo: _Echo, timeout: float) -> Non
             rank.file("ended").touch()
         now = time.monotonic()
         if not failed and any(map(_failure, processes)):
-            deadline, failed = now + _GRACE, True
+            deadline, failed = now + grace, True
         elif not (started or failed) and all(p.rank.file("started").exists() for p in processes):
             deadline, started = now + timeout, True
         if failed and (now > deadline or not running):
@@ -160,6 +160,7 @@ def run_ranks(
     nodes: int = 1,
     timeout: float = math.inf,
     is_script: bool = False,
+    grace: float = _GRACE,
 ) -> list[Any]:
     """A script gets new interpreters, as under torchrun. A function gets forks where it can."""
     simulated = None if wants_real(hardware.gpus * nodes) else hardware
@@ -181,7 +182,7 @@ def run_ranks(
         for rank in ranks:
             processes.append(RankProcess(rank, fn, args, fork))
             cleanup.callback(processes[-1].kill)
-        _supervise(processes, echo, timeout)
+        _supervise(processes, echo, timeout, grace)
         return [torch.load(r.file("result"), map_location="cpu", weights_only=False) for r in ranks]
 
 

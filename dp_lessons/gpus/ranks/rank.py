@@ -31,7 +31,7 @@ from dp_lessons.gpus.collectives.faults import CollectiveError
 from dp_lessons.gpus.hardware import MASK, Hardware
 from dp_lessons.gpus.machine import machines
 from dp_lessons.gpus.selection import simulate_for_process
-from dp_lessons.layout import SIMULATOR_FOLDER
+from dp_lessons.introspect.source_lines import is_tool
 
 
 @dataclass(frozen=True)
@@ -71,9 +71,7 @@ def _format(frames: traceback.StackSummary) -> str:
     """The frames from the launched function inwards, without the simulator's."""
     calls = [i for i, f in enumerate(frames) if (f.filename, f.name) == (__file__, "_call")]
     inner = frames[calls[-1] :] if calls else frames
-    return "".join(
-        traceback.format_list([f for f in inner if not f.filename.startswith(SIMULATOR_FOLDER)])
-    )
+    return "".join(traceback.format_list([f for f in inner if not is_tool(f.filename)]))
 
 
 def _watch(rank: Rank, parent: psutil.Process, worker: int) -> None:
@@ -148,9 +146,24 @@ def _save_result(rank: Rank, result: Any) -> None:
     partial.replace(rank.file("result"))
 
 
+_running: Rank | None = None
+
+
+def end_now() -> NoReturn:
+    """End this rank as if its function had returned None, and run no more of its code."""
+    if _running:
+        _save_result(_running, None)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    job.leave(finish=False)
+    os._exit(0)
+
+
 def run(rank: Rank, load: Callable[[], tuple[Callable[..., Any], tuple[Any, ...]]]) -> NoReturn:
     """Run the function that `load` gives, leave a result or an error, and end the process."""
+    global _running
     try:
+        _running = rank
         _redirect_output(rank)
         watch = rank, psutil.Process(rank.parent), threading.get_ident()
         threading.Thread(target=_watch, args=watch, daemon=True).start()

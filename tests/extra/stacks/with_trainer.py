@@ -36,7 +36,7 @@ metrics, logits = trainer.evaluate(), trainer.predict(samples[32:]).predictions
 if trainer.is_world_process_zero():
     values = {
         "logits": torch.tensor(logits),
-        "metrics": [metrics["eval_samples"], metrics["eval_loss"]],
+        "samples": metrics["eval_samples"],
     }
     result = {"values": values, "gpus": trainer.args.world_size, "device": trainer.args.device.type}
     torch.save(result, out / "result.pt")

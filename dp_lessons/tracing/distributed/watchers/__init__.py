@@ -1,0 +1,1 @@
+"""What runs inside a rank and writes its log. Nothing here judges, or makes a collective."""
