@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from dp_lessons import diagnose_ranks
+
 SCRIPTS = Path(__file__).with_name("stacks")
 TORCHRUN = ("torchrun", "--standalone", "--nproc-per-node", "2")
 NO_DOWNLOADS = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}  # those kernels need real GPUs
@@ -53,6 +55,25 @@ def test_two_gpus_give_what_one_gives(launcher, script, alone, together, tmp_pat
     expected = run(1, (), script, tmp_path / "one", *alone)
     found = run(2, launcher, script, tmp_path / "two", *together)
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["with_accelerate.py"],
+        ["with_lightning.py", "ddp"],
+        ["with_lightning.py", "fsdp"],
+        ["with_trainer.py"],
+        ["with_trainer.py", "fsdp"],
+    ],
+    ids=" ".join,
+)
+def test_a_diagnosis_raises_no_alarm(command, tmp_path, monkeypatch):
+    for name, value in NO_DOWNLOADS.items():
+        monkeypatch.setenv(name, value)
+    diagnosis = diagnose_ranks(SCRIPTS / command[0], 2, tmp_path, *command[1:])
+    assert diagnosis.ok and (tmp_path / "result.pt").exists(), diagnosis
+    assert "No optimizer made a step" not in str(diagnosis)
 
 
 def test_the_trainer_resumes_under_fsdp(tmp_path):

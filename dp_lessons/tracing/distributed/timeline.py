@@ -44,10 +44,12 @@ def _row(event: Event) -> TimelineRow:
         "file": lambda: f"{event['use']} {os.path.basename(event['path'])}",
         "gpu": lambda: f"first use of cuda:{event['index']}",
         "pass": lambda: f"end of {event['use'] or 'a'} pass",
+        "unused": lambda: f"no gradient: {event['names'][0]}",
+        "cut": lambda: "backward stops at this gather",
         "error": lambda: event["type"],
         "stopped": lambda: "stopped, as asked",
     }
-    return TimelineRow("own", labels.get(kind, lambda: "backward")(), line)
+    return TimelineRow("own", labels.get(kind, lambda: kind)(), line)
 
 
 def _shown(log: RankLog, marked: Event | None, unpaired: set[int]) -> Iterator[Event]:
@@ -86,7 +88,8 @@ def _fault_rows(fault: CollectiveFault) -> Iterator[TimelineRow]:
     sites, groups = fault.sites(), {}  # type: ignore[var-annotated]
     for call in fault.calls:
         line = sites[call.rank].short if call.rank in sites else ""
-        groups.setdefault((call.kind, line, call.purpose or describe(call)), []).append(call)
+        detail = call.purpose or describe(call)
+        groups.setdefault((call.kind, line, detail * (detail != call.kind)), []).append(call)
     for (label, line, detail), calls in groups.items():
         ranks = tuple(call.rank for call in calls)
         missing = tuple(rank for rank in calls[0].members if rank not in ranks)

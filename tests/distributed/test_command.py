@@ -1,0 +1,82 @@
+"""`dp-lessons diagnose --ranks`."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from dp_lessons import cli
+
+JOB = """
+import argparse, os, sys, time, torch, torch.distributed as dist
+parser = argparse.ArgumentParser()
+parser.add_argument("--mode", required=True)
+mode = parser.parse_args().mode
+print("the script's own output")
+if mode != "alone":
+    dist.init_process_group("gloo")
+if mode == "hang" and dist.get_rank() == 0:
+    dist.barrier() if "<b>" else None
+if mode == "endless":
+    open(f"{dist.get_rank()}.pid", "w").write(str(os.getpid()))
+    time.sleep(600)
+"""
+
+
+@pytest.fixture(autouse=True)
+def script(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my job.py").write_text(JOB)
+
+
+def test_json_and_a_page(capsys, tmp_path):
+    options = ["--ranks", "2", "--json", "--html", "page.html"]
+    assert cli.main(["diagnose", *options, "my job.py", "--mode", "hang"]) == 1
+    out, err = capsys.readouterr()
+    (found,) = json.loads(out)["findings"]
+    assert (found["kind"], found["line"]) == ("collective-mismatch", 10)
+    assert err.count("the script's own output") == 2
+    page = (tmp_path / "page.html").read_text(encoding="utf-8")
+    assert "&quot;&lt;b&gt;&quot;" in page and page.count("src=") == page.count('src="data:') == 1
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["--ranks", "2", "absent.py"], "there is no file absent.py"),
+        (["--ranks", "1", "my job.py"], "at least 2"),
+        (["--ranks", "2", "--steps", "0", "my job.py"], "steps must be"),
+        (["--ranks", "2", "--html", "no/page.html", "my job.py"], "a folder that exists"),
+        (["--steps", "2", "my job.py"], "--steps needs --ranks"),
+        (["my job.py"], "pass --ranks 2"),
+        (["--ranks", "2", "my job.py"], "If it needs arguments"),
+        (["--ranks", "2", "my job.py", "--mode", "alone"], "never joined a process group"),
+        (["--ranks", "2", "--timeout", "2", "my job.py", "--mode", "endless"], "did not end"),
+    ],
+)
+def test_bad_input(args, message, capsys):
+    assert cli.main(["diagnose", *args]) == 2
+    out, err = capsys.readouterr()
+    assert message in err and not out and "Traceback" not in err
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_no_rank_outlives_the_command(how, tmp_path):
+    command = ["-m", "dp_lessons", "diagnose", "--ranks", "2", "my job.py", "--mode", "endless"]
+    process = subprocess.Popen(
+        [sys.executable, *command], preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    )
+    while len(pids := [int(t) for p in tmp_path.glob("*.pid") if (t := p.read_text())]) < 2:
+        assert process.poll() is None
+        time.sleep(0.05)
+    ranks = list(map(psutil.Process, pids))
+    process.send_signal(how)
+    assert process.wait(30) in (130, -signal.SIGKILL)
+    deadline = time.monotonic() + 20
+    while any(rank.is_running() and rank.status() != "zombie" for rank in ranks):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
