@@ -22,6 +22,7 @@ class ExerciseInfo:
     kind: str
     starter: str
     distributed: bool  # its lesson's checks start processes, even for a prediction
+    earns_in_part: bool = False
 
     @property
     def written(self) -> bool:
@@ -77,7 +78,10 @@ def describe_course() -> dict[str, Any]:
         lesson.name: {
             "slug": lesson.slug,
             "title": lesson.title,
-            "exercises": [{name: getattr(ex, name) for name in fields} for ex in lesson.exercises],
+            "exercises": [
+                {name: getattr(ex, name) for name in fields} | {"earns_in_part": bool(ex.parts)}
+                for ex in lesson.exercises
+            ],
             "notebook": json.loads((notebook_folder() / f"{lesson.name}.ipynb").read_bytes()),
         }
         for lesson in all_lessons()

@@ -16,7 +16,7 @@ from torch import nn
 from benchmarks.lessons import import_time
 from dp_lessons import diagnose_ranks, launch
 from dp_lessons.gpus import CollectiveError
-from dp_lessons.gpus.collectives.job import job
+from dp_lessons.gpus.collectives.job import stop_checking
 
 
 def join(backend: str = "nccl") -> int:
@@ -51,7 +51,7 @@ def checked_over_unchecked() -> float:
     """In a rank: steps over checked NCCL, in turn with steps over a gloo group that is not."""
     join()
     unchecked = dist.new_group(backend="gloo")
-    del job.groups[unchecked.group_name]
+    stop_checking()
     steps, ratios = (transformer_step(), transformer_step(unchecked)), []
     for _ in range(150):
         times = []

@@ -33,7 +33,7 @@ ANSWERS = {
         wrong(
             "its own layer",
             "uses its own layer",
-            {"F.linear(x, weight, bias)": "self.fc(x)"},
+            {"F.linear(x, weight, bias)": "nn.Linear(3, 4).to(x.device)(x)"},
             starter=True,
         ),
         wrong("one GPU", "avoids DataParallel", {"HandedLinear())": "HandedLinear(), [0])"}),

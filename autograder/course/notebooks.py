@@ -14,6 +14,13 @@ from dp_lessons.lessons import all_lessons
 
 FORMAT = 1
 START_PAGE = "start_here"
+PARTS = {"00": "Part I: DataParallel, and the way to DDP", "11": "Part II: DDP and FSDP"}
+PATHS = """\
+A lesson takes 30 to 45 minutes, and the capstone and the final about an hour. Take them in order,
+or take a short path:
+
+- **Only the five forum failures of DataParallel:** lessons 00 to 05.
+- **Only DDP:** lesson 09 (without its exercise 4), then 11 to 15. Add 16 and 17 for FSDP."""
 
 IMPORT_GUARD = """\
 try:
@@ -46,11 +53,13 @@ def start_page() -> NotebookNode:
 
 
 def lesson_table(ending: str) -> str:
-    rows = [
-        f"| {lesson.name[:2]} | [{lesson.title}]({lesson.name}{ending}) | {lesson.summary} |"
-        for lesson in all_lessons()
-    ]
-    return "\n".join(["| | Lesson | What goes wrong |", "|:--|:--|:--|", *rows])
+    lines = [PATHS]
+    for lesson in all_lessons():
+        if part := PARTS.get(lesson.name[:2]):
+            lines += ["", f"## {part}", "", "| Lesson | What goes wrong |", "|:--|:--|"]
+        link = f"[{lesson.name[:2]} · {lesson.title}]({lesson.name}{ending})"
+        lines.append(f"| {link} | {lesson.summary} |")
+    return "\n".join(lines)
 
 
 def course_notebooks() -> dict[str, str]:
@@ -101,9 +110,10 @@ def _answer_cell(item: Exercise, source: str) -> NotebookNode:
 def _check_cell(item: Exercise, hidden: bool) -> NotebookNode:
     source = f'ex = dp_lessons.exercise("{item.id}")\nex.check({item.answer})'
     if hidden:
+        judge = "points" if item.parts else "require"
         source += (
             "\n### BEGIN HIDDEN TESTS\nimport autograder.hidden\n\n"
-            f'autograder.hidden.require("{item.id}", {item.answer})\n### END HIDDEN TESTS'
+            f'autograder.hidden.{judge}("{item.id}", {item.answer})\n### END HIDDEN TESTS'
         )
     return _graded(item, "check", source, grade=True, locked=True, points=item.points)
 
@@ -122,7 +132,8 @@ def _graded(item: Exercise, role: str, source: str, **fields: Any) -> NotebookNo
 def _cell(cell: SourceCell, cell_id: str) -> NotebookNode:
     new = new_markdown_cell if cell.role == "text" else new_code_cell
     source = IMPORT_GUARD if cell.source == "import dp_lessons" else cell.source
-    return new(source, id=cell_id, metadata={"dp_lessons": {"role": cell.role}})
+    about = {"role": cell.role, "alt": cell.alt, "only": cell.only}
+    return new(source, id=cell_id, metadata={"dp_lessons": {k: v for k, v in about.items() if v}})
 
 
 def _notebook(cells: list[NotebookNode], about: dict[str, Any]) -> NotebookNode:

@@ -1,10 +1,12 @@
 """The course as a static site: the learner's notebooks, executed, through nbconvert."""
 
+import base64
 import re
 import tempfile
 from html import escape
 from pathlib import Path
 
+from bs4 import BeautifulSoup
 from nbclient import NotebookClient
 from nbconvert import HTMLExporter
 from nbformat import NotebookNode
@@ -19,8 +21,9 @@ TITLE = "Why PyTorch models break on several GPUs"
 HOME = f"""\
 # {TITLE}
 
-Your model works, you wrap it in `nn.DataParallel`, and it crashes or quietly goes wrong. These
-lessons reproduce each way that happens, look inside, and have you fix it.
+Your model works. You move it to several GPUs, and it crashes, hangs or quietly learns the wrong
+thing. These lessons reproduce each way that happens under DataParallel, DDP and FSDP, look inside,
+and have you fix it.
 
 **Came here with a traceback?** Start at the [index of symptoms](symptoms.html).
 
@@ -42,7 +45,19 @@ TEMPLATE = """\
   nav a { color: var(--jp-content-link-color); margin-right: 1.5em; }
   .jp-InputArea-editor { overflow-x: auto !important; }
   .jp-RenderedHTMLCommon table { table-layout: auto; }
-  .jp-RenderedMarkdown pre { margin: 1em 2em; }
+  .jp-RenderedMarkdown pre { margin: 1em 2em; overflow-x: auto; white-space: pre; }
+  .jp-RenderedHTMLCommon :not(pre) > code { overflow-wrap: anywhere; }
+  .jp-OutputArea-output pre { word-break: normal; overflow-wrap: anywhere; }
+  .enlarge { cursor: zoom-in; }
+  .enlarge img { max-width: 100%; height: auto; }
+  @media (max-width: 40em) {
+    body.jp-Notebook, .jp-Notebook .jp-Cell { padding-left: 2px; padding-right: 2px; }
+    .jp-Collapser, .jp-InputPrompt, .jp-OutputPrompt { display: none !important; }
+    .jp-RenderedMarkdown pre { margin: 1em 0; }
+    .stacked thead { display: none; }
+    .stacked tr, .jp-RenderedHTMLCommon .stacked td { display: block; max-width: none; }
+    .stacked td[data-label]::before { content: attr(data-label) ": "; font-weight: bold; }
+  }
 </style>
 {%- endblock -%}
 {%- block body_header -%}
@@ -70,7 +85,7 @@ def execute(notebook: NotebookNode) -> NotebookNode:
 
 def write_site(folder: Path, executed: dict[str, NotebookNode]) -> None:
     symptoms = (source_folder() / "symptoms.md").read_text(encoding="utf-8")
-    pages = {name: _without_checks(notebook) for name, notebook in executed.items()}
+    pages = {name: _for_reading(notebook) for name, notebook in executed.items()}
     for name, text in [("index", HOME + lesson_table(".html")), ("symptoms", symptoms)]:
         pages[name] = new_notebook(cells=[new_markdown_cell(text)])
     exporter = HTMLExporter(
@@ -80,15 +95,48 @@ def write_site(folder: Path, executed: dict[str, NotebookNode]) -> None:
     for name, notebook in pages.items():
         title = escape(notebook.cells[0].source.partition("\n")[0].removeprefix("# "))
         page, _ = exporter.from_notebook_node(notebook, {"metadata": {"name": title}})
-        page = re.sub(r'href="(?:\.\./notebooks/)?(\w+)\.ipynb"', r'href="\1.html"', page)
-        (folder / f"{name}.html").write_text(page, encoding="utf-8")
+        soup = BeautifulSoup(page, "html.parser")
+        _link_pages(soup)
+        _link_figures(soup, folder, name)
+        _label_wide_tables(soup)
+        (folder / f"{name}.html").write_text(str(soup), encoding="utf-8")
 
 
-def _without_checks(notebook: NotebookNode) -> NotebookNode:
+def _for_reading(notebook: NotebookNode) -> NotebookNode:
     """A reader cannot run a check, and has no use for installation advice."""
-    cells = [
-        new_code_cell("import dp_lessons") if cell.source == IMPORT_GUARD else cell
-        for cell in notebook.cells
-        if cell.metadata.dp_lessons.role != "check"
-    ]
+    cells = []
+    for cell in notebook.cells:
+        about = cell.metadata.dp_lessons
+        for output in cell.get("outputs", []) if "alt" in about else ():
+            if "image/png" in output.get("data", {}):
+                output.metadata.setdefault("image/png", {})["alt"] = about.alt
+        if about.role != "check" and "only" not in about:
+            is_guard = cell.source == IMPORT_GUARD
+            cells.append(new_code_cell("import dp_lessons") if is_guard else cell)
     return new_notebook(cells=cells, metadata=notebook.metadata)
+
+
+def _link_pages(soup: BeautifulSoup) -> None:
+    for link in soup.select("a[href]"):
+        link["href"] = re.sub(r"^(?:\.\./notebooks/)?(\w+)\.ipynb", r"\1.html", str(link["href"]))
+
+
+def _link_figures(soup: BeautifulSoup, folder: Path, page: str) -> None:
+    """Each figure gets a file and links to it, so that the browser can enlarge it."""
+    for number, image in enumerate(soup.select('img[src^="data:image/png"]'), 1):
+        name = f"{page}-{number}.png"
+        (folder / name).write_bytes(base64.b64decode(str(image["src"]).partition(",")[2]))
+        image["src"] = name
+        image.wrap(soup.new_tag("a", attrs={"href": name, "class": "enlarge", "title": "Enlarge"}))
+
+
+def _label_wide_tables(soup: BeautifulSoup) -> None:
+    """On a phone, each row of a wide table becomes a block of labelled lines."""
+    for table in soup.select(".jp-RenderedMarkdown table"):
+        labels = [heading.get_text() for heading in table.select("th")]
+        if len(labels) > 2:
+            table["class"] = "stacked"
+            for row in table.select("tbody tr"):
+                for label, cell in zip(labels, row.select("td"), strict=True):
+                    if label:
+                        cell["data-label"] = label

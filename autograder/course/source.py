@@ -3,7 +3,8 @@
 A code cell's header gives its role: none for a demonstration, `role="setup"` for imports and
 definitions, `answer="<exercise id>"` for a starter. `task="<exercise id>"` marks the text that
 sets an exercise. A cell that only imports from `dp_lessons.lessons` and has `listing=true` is
-replaced by the source of what it imports, so that a broken model is written once.
+replaced by the source of what it imports, so that a broken model is written once. A demonstration
+that plots has `alt="what the figure shows"`. Text with `only="lab"` is left off the site.
 """
 
 import ast
@@ -27,6 +28,8 @@ class SourceCell:
     role: str  # "text", "task", "setup", "demo" or "answer"
     source: str
     exercise: str | None = None
+    alt: str = ""
+    only: str = ""
 
 
 def source_folder() -> Path:
@@ -57,6 +60,8 @@ def read_cells(path: Path) -> list[SourceCell]:
         match cell.cell_type, list(header.items()):
             case "markdown", []:
                 cells.append(SourceCell("text", source))
+            case "markdown", [("only", "lab")]:
+                cells.append(SourceCell("text", source, only="lab"))
             case "markdown", [("task", str(exercise))]:
                 cells.append(SourceCell("task", source, exercise))
             case _, [("answer", str(exercise))]:
@@ -65,6 +70,8 @@ def read_cells(path: Path) -> list[SourceCell]:
                 cells.append(SourceCell("setup", source))
             case "code", []:
                 cells.append(SourceCell("demo", source))
+            case "code", [("alt", str(alt))]:
+                cells.append(SourceCell("demo", source, alt=alt))
             case _:
                 raise SourceError(f"{path.name}: cannot read the cell header {header}")
     return cells

@@ -89,6 +89,8 @@ def _mark(
         return Mark.our_fault(ended.reason.strip().rpartition("\n")[2])
     if verdict and verdict.status == "grader_error":
         return Mark.our_fault(verdict.detail.strip().rpartition("\n")[2])
+    if verdict and verdict.status == "failed" and verdict.share:
+        return Mark("failed", verdict.feedback, mistake=verdict.mistake, share=verdict.share)
     for (_, checked), stop in reversed(seen.stops.items()):
         if checked == exercise.id and theirs:
             return Mark(stop.status, f"While being checked, the answer {stop.reason}.")

@@ -17,8 +17,12 @@ Compare = Callable[[str, Any], CheckResult]  # judges a prediction away from the
 _MAX_STOPS = 6  # cells and checks that are left out because they end the process
 _ROUNDS = 3  # of running again the cells that used a name from further down
 _FINAL = ("passed", "tampered")
-_RANKS = {"not_attempted": 0, "grader_error": 2, "tampered": 3, "passed": 3}  # others rank 1
+_RANKS = {"not_attempted": 0, "grader_error": 2, "tampered": 3, "passed": 3}  # others rank about 1
 _UNCHECKED = CheckResult("failed", "This was not checked again.")
+
+
+def _merit(verdict: CheckResult) -> float:
+    return _RANKS.get(verdict.status, 1 + verdict.share / 2)
 
 
 @dataclass
@@ -150,7 +154,7 @@ class NotebookRun:
         else:
             visible, verdict = kernel.check()
         with contextlib.suppress(KeyError):
-            gain = _RANKS.get(verdict.status, 1) - _RANKS.get(seen.verdicts[exercise].status, 1)
+            gain = _merit(verdict) - _merit(seen.verdicts[exercise])
             if not is_open or gain < 0 or (gain == 0 and lenient):
                 return visible
         seen.verdicts[exercise], seen.checked_in[exercise] = verdict, cell.number

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from autograder.hidden import HIDDEN_CASES
+from autograder.hidden import hidden_cases
 from autograder.sandbox.jobs import CheckResult, clip
 from dp_lessons.exercises import Exercise, Verdict, judging
 from dp_lessons.exercises.trial import Trial
@@ -21,7 +21,7 @@ def check(
         verdict = _all_cases(exercise, answer, report)
         # The control: after the student's code, the checks must still reject what is wrong.
         accepted = _falsehood_accepted(exercise)
-        if not accepted and verdict.status == "passed" and _starter_accepted(exercise, setup):
+        if not accepted and verdict.share and _starter_accepted(exercise, setup):
             accepted = "the unchanged starter"
         if accepted:
             return CheckResult("tampered", f"altered the checks, so that they accept {accepted}")
@@ -34,32 +34,46 @@ def check(
 
 def judged(exercise: Exercise, answer: Any) -> CheckResult:
     """The visible cases alone."""
-    return _result(judging.judge(exercise, answer, exercise.cases))
+    result = _result(judging.judge(exercise, answer, exercise.cases))
+    if exercise.kind == "predict" and result.status == "failed":
+        result.share = judging.partial_share(exercise, answer, exercise.cases)
+    return result
 
 
 def _result(verdict: Verdict) -> CheckResult:
     feedback, message = clip(verdict.feedback), clip(verdict.message)
-    return CheckResult(verdict.status, feedback, message, verdict.mistake or "")
+    return CheckResult(verdict.status, feedback, message, verdict.mistake or "", verdict.share)
 
 
 def _all_cases(
     exercise: Exercise, answer: Any, report: Callable[[CheckResult], None]
 ) -> CheckResult:
-    if (visible := judged(exercise, answer)).status == "passed":
+    result = visible = judged(exercise, answer)
+    hidden = hidden_cases(exercise)
+    if visible.status == "passed" or visible.share:
         report(visible)
-        for case in HIDDEN_CASES[exercise.kind]:
-            if not (verdict := judging.judge(exercise, answer, [case])):
-                return _result(verdict)
-            report(visible)
-    return visible
+    if exercise.parts:  # a part earns its points only if it passes every case
+        return (
+            _result(judging.judge(exercise, answer, exercise.cases + hidden))
+            if visible.share
+            else visible
+        )
+    for case in hidden if visible.status == "passed" else ():
+        if not (verdict := judging.judge(exercise, answer, [case])):
+            result = _result(verdict)
+            break
+        report(visible)
+    if result.status == "failed" and exercise.pieces:
+        result.share = judging.partial_share(exercise, answer, exercise.cases + hidden)
+    return result
 
 
 def _starter_accepted(exercise: Exercise, setup: Sequence[str]) -> bool:
     namespace: dict[str, Any] = {"__name__": "__main__"}
     for source in (*setup, exercise.starter):
         exec(compile(source, "<control>", "exec"), namespace)
-    cases = exercise.cases + HIDDEN_CASES[exercise.kind]
-    return bool(judging.judge(exercise, namespace[exercise.answer], cases))
+    cases = exercise.cases + hidden_cases(exercise)
+    return bool(judging.judge(exercise, namespace[exercise.answer], cases).share)
 
 
 def _falsehood_accepted(exercise: Exercise) -> str:

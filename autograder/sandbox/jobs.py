@@ -52,6 +52,7 @@ class CheckResult:
     feedback: str = ""  # safe to show the student
     detail: str = ""  # may name hidden inputs
     mistake: str = ""
+    share: float = 0.0  # of the points, by its parts or pieces
 
 
 class Stopped(Exception):

@@ -68,7 +68,9 @@ class ByHand:
 def automatic_score(exercise: ExerciseInfo, mark: Mark) -> float | None:
     if mark.status in ("needs_marking", "grader_error"):
         return None
-    return float(exercise.points) if mark.status == "passed" else 0.0
+    if mark.status == "passed":
+        return float(exercise.points)
+    return round(exercise.points * mark.share, 4) if exercise.earns_in_part else 0.0
 
 
 def final_score(exercise: ExerciseInfo, mark: Mark, by_hand: ByHand) -> float | None:

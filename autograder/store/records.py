@@ -35,6 +35,7 @@ class Mark:
     mistake: str = ""
     attention: str = ""  # why a person should look
     answer: str = ""  # a digest, to notice a new answer under an old manual mark
+    share: float = 0.0  # of the points, that a failed answer's parts or pieces earn
 
     @classmethod
     def our_fault(cls, cause: str) -> "Mark":

@@ -8,6 +8,9 @@
 # First, some honesty. **PyTorch recommends `DistributedDataParallel` (DDP)**, even on one machine,
 # and lesson 09 takes you there. But DataParallel is not deprecated (as of torch 2.15), a great deal
 # of research code uses it, and its failures show you what a `Module` really is.
+#
+# **You will be able to** say what each of the four steps does, predict a batch's shards, and write
+# DataParallel's `forward` yourself.
 
 # %% role="setup"
 import dp_lessons
@@ -63,13 +66,39 @@ dp_lessons.trace(wrapped, torch.randn(6, 3).cuda())
 # 3. **Apply** runs each replica on its shard, each in a thread.
 # 4. **Gather** joins the outputs on the first GPU. The replicas are thrown away.
 #
-# All four are differentiable, so `backward()` adds up every replica's gradients in your module.
+# ## The way back
+#
+# All four are differentiable, so `backward()` goes through them in reverse. Here the output is
+# `w * x`, so each replica's gradient is the sum of its shard. **Predict:** does your module get the
+# sum of the replicas' gradients, or their mean?
+
+# %% alt="The backward pass. The loss's gradient is cut for two replicas, whose gradients 3 and 7 add up to 10 in the module."
+from dp_lessons.render.diagram import diagram
+
+line, found = nn.Linear(1, 1, bias=False).cuda(), {}
+
+
+def note_gradient(replica, args):
+    replica.weight.register_hook(lambda grad: found.update({grad.get_device(): grad.item()}))
+
+
+line.register_forward_pre_hook(note_gradient)
+nn.DataParallel(line, [0, 1])(torch.tensor([[1.0], [2], [3], [4]]).cuda()).sum().backward()
+
+boxes = {"loss": (0, 0.6, "loss\non GPU 0")}
+boxes |= {f"{i}": (2.2, 1.2 - 1.2 * i, f"replica {i}\ngradient {found[i]:g}") for i in (0, 1)}
+boxes["yours"] = (4.6, 0.6, f"your module\nweight.grad {line.weight.grad.item():g}")
+diagram(boxes, [link for i in "01" for link in [("loss", i, "cut"), (i, "yours", "add")]])
+
+# %% [markdown]
+# The sum, which is just what one GPU would have found for the whole batch.
 #
 # ## Scatter
 #
 # Shards are cut by `Tensor.chunk`: each gets `rows / GPUs` rows, **rounded up**, until the rows run
 # out.
-#
+
+# %% [markdown] only="lab"
 # Here is your first exercise. Edit the first cell, run it, then run the check under it. If you are
 # stuck, the check offers hints.
 
@@ -165,9 +194,10 @@ for device_ids in ([0], [0, 1]):
     print(device_ids, ["your module" if each is model else "a replica" for each in selves])
 
 # %% [markdown]
-# With one GPU, or none, DataParallel just calls your module. That is why so many bug reports begin
-# "it works on my machine". So the course has a second tool, `diagnose`, which runs a module on one
-# GPU and on several and compares. **Predict:** what will it say about `Reporter`, which writes its
+# With one GPU, DataParallel moves your module and its inputs to that GPU, but makes no replica and
+# gathers nothing. With none, it just calls your module. That is why so many bug reports begin "it
+# works on my machine". So the course has a second tool, `diagnose`, which runs a module on one GPU
+# and on several and compares. **Predict:** what will it say about `Reporter`, which writes its
 # notes to a list?
 
 # %%
@@ -181,5 +211,10 @@ dp_lessons.diagnose(Reporter(), (torch.randn(6, 3),))
 # Every call **scatters** the tensor arguments, **replicates** the module, **applies** the replicas
 # in threads and **gathers** what they return. When something breaks, ask which of the four it broke
 # in.
+#
+# ## Sources
+#
+# - `DataParallel.forward` in `torch/nn/parallel/data_parallel.py`. It is about 30 lines long.
+# - Further reading: `replicate.py` and `_functions.py` in the same folder.
 #
 # Next: [01 · Unmoved attributes](01_unmoved_attributes.ipynb)

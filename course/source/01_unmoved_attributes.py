@@ -3,6 +3,9 @@
 #
 # A forum post: a small residual network, which works on the CPU. Its author wraps it, calls
 # `.cuda()`, and meets the best-known error message in PyTorch.
+#
+# **You will be able to** say which of a module's tensors move with it, make the others move, and
+# find them in a model that you did not write.
 
 # %% role="setup"
 import dp_lessons
@@ -38,7 +41,7 @@ with dp_lessons.expect_error(RuntimeError):
 #
 # ## Look inside
 #
-# `.cuda()` does not search your module for tensors. It goes through a register.
+# `.cuda()` does not search your module for tensors. It moves only what the module has *registered*.
 
 # %% role="setup" listing=true
 from dp_lessons.lessons.unmoved_attributes import Luggage
@@ -56,15 +59,19 @@ lands_on = {
 }
 
 # %% [markdown]
-# The register holds **parameters**, **buffers** (tensors that belong to the module but are not
-# trained) and **submodules**. Replication goes through the same one.
+# A module registers its **parameters**, its **buffers** (tensors that belong to the module but are
+# not trained) and its **submodules**. Replication copies the same three.
 #
 # So why not call `.cuda()` on the stray tensor yourself? **Predict** what happens.
 
 # %%
 block = ForumBlock(3, 4).cuda()
 block.scaling = block.scaling.cuda()
-dp_lessons.trace(nn.DataParallel(block, device_ids=[0, 1]), x)
+wrapped = nn.DataParallel(block, device_ids=[0, 1])
+
+with dp_lessons.expect_error(RuntimeError):
+    wrapped(x)
+dp_lessons.trace(wrapped, x)
 
 # %% [markdown]
 # The error has moved to replica 1, and now names two GPUs. That is the mark of a tensor which was
@@ -178,5 +185,11 @@ dp_lessons.diagnose(nn.Sequential(ForumBlock(3, 4), ForumBlock(4, 5)), (torch.ra
 # Only parameters, buffers and submodules are moved and replicated. Make a constant a **buffer**
 # (with `persistent=False` if checkpoints should not change), and let a tensor made in `forward`
 # take its device and dtype **from the input**.
+#
+# ## Sources
+#
+# - The PyTorch forum's thread "Using dataparallel and cuda with non trainable vars?".
+# - `help(nn.Module.register_buffer)`.
+# - Further reading: `_apply` in `torch/nn/modules/module.py`, which is behind `.cuda()`.
 #
 # Next: [02 · Lost buffers](02_lost_buffers.ipynb)

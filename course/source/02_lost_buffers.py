@@ -2,9 +2,12 @@
 # # 02 · Lost buffers
 #
 # Someone on the PyTorch forum wrote a normalisation layer. On one GPU it was fine. Under
-# `nn.DataParallel` it ran without a murmur, and its running statistics never changed.
+# `nn.DataParallel` it ran with no error, and its running statistics never changed.
 #
 # No exception, no warning, a falling loss: you would find out at evaluation time, or never.
+#
+# **You will be able to** tell which writes in `forward` last, and keep running statistics and
+# counters that are right on any number of GPUs.
 
 # %% role="setup"
 import dp_lessons
@@ -53,7 +56,7 @@ def compare(make, label, read):
     plt.show()
 
 
-# %%
+# %% alt="running_mean over 40 steps. On one GPU it rises towards 5, and on two it stays at 0."
 compare(ForumRenorm, "running_mean[0]", lambda layer: layer.running_mean[0])
 
 # %% [markdown]
@@ -81,7 +84,7 @@ survives = {
 }
 
 # %% [markdown]
-# Now the forum's layer. Both replicas do their sums. Follow what becomes of the results.
+# Now the forum's layer. Both replicas compute new statistics. Follow what becomes of the results.
 
 # %%
 wrapped = nn.DataParallel(ForumRenorm(3).cuda(), device_ids=[0, 1])
@@ -130,7 +133,7 @@ class RunningNorm(nn.Module):
 # %%
 dp_lessons.diagnose(ForumRenorm(3), (5 + torch.randn(8, 3),))
 
-# %%
+# %% alt="r_max over 40 steps. On one GPU it rises, and on two it stays at 1."
 compare(ForumRenorm, "r_max", lambda layer: layer.r_max)
 
 # %% [markdown]
@@ -213,5 +216,11 @@ class WholeBatchNorm(nn.Module):
 # Inside `forward`, `self` is a throwaway. Assigning to it is lost, for tensors and plain numbers
 # alike. Writing **in place** to a buffer lasts, from replica 0 only. Whatever needs the whole batch
 # has to be **returned** and combined outside.
+#
+# ## Sources
+#
+# - The PyTorch forum's thread "Module Buffers not updating in DataParrallel" (so spelt).
+# - The warning on updates in `forward` in `help(nn.DataParallel)`.
+# - Further reading: `help(nn.SyncBatchNorm)`.
 #
 # Next: [03 · KeyError on replicate](03_keyerror_on_replicate.ipynb)

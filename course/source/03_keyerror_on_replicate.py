@@ -4,6 +4,9 @@
 # Someone wanted their optimizer to see only the trainable parameters, and overrode `parameters()`
 # to say so. It worked for months. Then came a second GPU, two different exceptions, and a thread
 # eleven posts long.
+#
+# **You will be able to** tell a multi-GPU bug from an ordinary one, and freeze and thaw layers
+# without hiding them from torch.
 
 # %% role="setup"
 import dp_lessons
@@ -76,8 +79,8 @@ dp_lessons.trace(wrapped, x)
 
 # %% [markdown]
 # `replicate` goes over your model twice. First it calls `parameters()` on the module you wrapped,
-# and copies what that yields to every GPU. Then it walks through each submodule's own register and
-# looks up the copy of each parameter. The frozen ones are in the register and were never copied.
+# and copies what that yields to every GPU. Then it goes through what each submodule has registered, and
+# looks up the copy of each parameter. The frozen ones are registered, and were never copied.
 
 # %% [markdown] task="keyerror-on-replicate/when"
 # `ForumNet` is wrapped and called in four more settings. For each, say `"runs"` or `"KeyError"`.
@@ -155,7 +158,7 @@ def fine_tune(wrapped, batches, frozen_steps):
 # This plots *your* `fine_tune`: how far each layer has moved from where it began. Once it is right,
 # the backbone's line lifts off at the thaw.
 
-# %%
+# %% alt="How far the head and the backbone have moved at each step, with the thaw marked at step 10."
 torch.manual_seed(0)
 model = TwoPart(3).cuda()
 start = {name: layer.weight.detach().clone() for name, layer in model.named_children()}
@@ -186,6 +189,12 @@ plt.show()
 #
 # `parameters()` is a promise to the rest of torch: *here is all of it*. Do not override it. Freeze
 # with `requires_grad_(False)`, give the optimizer everything that may ever train, and give your own
-# filters their own names.
+# filters their own names. Under DDP, a late thaw needs more care: see
+# [lesson 13](13_silent_drift.ipynb).
+#
+# ## Sources
+#
+# - The PyTorch forum's thread "Overriding Module.parameters() with DataParallel".
+# - Further reading: `replicate` in `torch/nn/parallel/replicate.py`.
 #
 # Next: [04 · Split arguments](04_split_args.ipynb)

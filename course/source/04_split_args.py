@@ -3,6 +3,9 @@
 #
 # A meta-learning researcher needed a model that computes with weights passed in as an argument. On
 # one GPU the output had four columns. On two GPUs it had two. Nothing raised.
+#
+# **You will be able to** predict what scatter does to any argument, and get a tensor to every
+# replica whole, with its gradient.
 
 # %% role="setup"
 import dp_lessons
@@ -44,7 +47,12 @@ dp_lessons.trace(wrapped, x, [weight, bias])
 # %% [markdown]
 # Scatter cannot know which argument is the batch. It opens every list, tuple and dict and cuts
 # **every tensor** it finds along dimension 0. Then it zips the pieces together, one set for each
-# replica. Any other object goes to all replicas as it is.
+# replica. Any other object goes to all replicas as it is. A tensor with no dimensions, such as a
+# temperature, cannot be cut at all. Pass that as a Python number.
+
+# %%
+with dp_lessons.expect_error(RuntimeError):
+    wrapped(x, [weight, torch.tensor(0.5).cuda()])
 
 # %% [markdown] task="split-args/shapes"
 # Give the shape of the wrapped model's output, as a tuple. The bias has one entry for each row of
@@ -61,7 +69,7 @@ shapes = {
 # %% [markdown]
 # Here is the true 12 × 4 output, with the entries that some replica really computed filled in.
 
-# %%
+# %% alt="The true 12 by 4 output on 1 to 4 GPUs. With more GPUs, only blocks along the diagonal are computed."
 figure, axes = plt.subplots(1, 4, figsize=(8, 3), sharey=True)
 for gpus, ax in enumerate(axes, 1):
     with dp_lessons.simulated_gpus(gpus):
@@ -88,10 +96,6 @@ plt.show()
 
 # %% answer="split-args/whole"
 class HandedLinear(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.fc = nn.Linear(3, 4)
-
     def forward(self, x, params):
         weight, bias = params
         return F.linear(x, weight, bias)
@@ -116,7 +120,10 @@ from dp_lessons.lessons.split_args import Scorer
 # %%
 with dp_lessons.simulated_gpus(4):
     tables = torch.randn(6, 3).cuda().expand(4, -1, -1)
-    picture = dp_lessons.trace(nn.DataParallel(Scorer()), torch.randn(5, 3).cuda(), tables=tables)
+    scorer, last_batch = nn.DataParallel(Scorer()), torch.randn(5, 3).cuda()
+    with dp_lessons.expect_error(TypeError):
+        scorer(last_batch, tables=tables)
+    picture = dp_lessons.trace(scorer, last_batch, tables=tables)
 picture
 
 # %% [markdown]
@@ -148,7 +155,8 @@ def predict(wrapped, x, table):
 
 # %% [markdown] task="split-args/gradients"
 # Finish `Whole`. Its `to(device)` returns the value with every tensor moved, through any nesting of
-# plain lists, tuples and dicts, which keep their type. Anything else is returned as it is.
+# plain lists, tuples and dicts, which keep their type. Anything else, even a module, is returned
+# as it is.
 # Gradients must reach the original tensors. All replicas share the one wrapper, so `self.value`
 # must stay as it was given.
 
@@ -175,5 +183,10 @@ dp_lessons.diagnose(ForumModel(), (x, [weight, bias]))
 # **Every tensor argument is cut**, however deep in lists, tuples and dicts. For one that is not a
 # batch, stack a copy for each GPU, or hide it in an object and move it inside `forward`. Pass
 # arguments **by position**, and test with a short batch on three or four GPUs.
+#
+# ## Sources
+#
+# - The PyTorch forum's thread "DataParallel splits up input parameters".
+# - Further reading: `scatter` and `scatter_kwargs` in `torch/nn/parallel/scatter_gather.py`.
 #
 # Next: [05 · Tensor or Parameter](05_tensor_vs_parameter.ipynb)

@@ -7,6 +7,9 @@
 #
 # A popular trick hangs the fast weight on the slow one, as `weight.fast`. Someone tried it on two
 # GPUs, and their thread never got a working answer. You are going to write one.
+#
+# **You will be able to** say what a replica's weights are, run a model with other weights on several
+# GPUs, and differentiate through a gradient step.
 
 # %% role="setup"
 import dp_lessons
@@ -109,6 +112,12 @@ with dp_lessons.expect_error(RuntimeError):
         (x,),
     )
 
+# %% [markdown]
+# No. The *stateless API* is `functional_call`, and it refuses any module that is itself a
+# DataParallel, before it runs anything. It does work **inside** a replica. But remember that it
+# swaps weights in the module that you give it. If all the threads give it the same module, they
+# overwrite each other's.
+
 # %% [markdown] task="tensor-vs-parameter/carry"
 # `model` is an `nn.Sequential` of `Linear` and `Tanh` layers on GPU 0, and `fast` maps each of its
 # parameters' names to a tensor. Return the output that those weights give, computed in the replicas
@@ -143,9 +152,41 @@ def run_fast(model, fast, x):
 # %% [markdown]
 # ## The whole algorithm
 #
-# One MAML step adapts on a task's *support* examples and is scored on its *query* examples. There
-# is a trap in it: a version that ignores how the inner gradient depends on the weights gives
-# exactly the same **loss**. Only the meta-gradient differs.
+# One MAML step adapts on a task's *support* examples and is scored on its *query* examples:
+#
+# ```
+# g    = gradient of support_loss at slow
+# fast = slow - inner_lr * g
+# loss = query_loss(fast)
+# ```
+#
+# The loss depends on `slow` in two ways: directly, and through `g`. So the exact *meta-gradient* is
+#
+# ```
+# (1 - inner_lr * dg/dslow) * (gradient of query_loss at fast)
+# ```
+#
+# `dg/dslow` is a second derivative, which is why this is called *second order*.
+# `torch.autograd.grad` returns `g` as a constant, unless you pass `create_graph=True`.
+
+# %% alt="MAML's graph. The slow weights reach the fast ones directly, and through the support loss and its gradient g. That second path exists only with create_graph=True."
+from dp_lessons.render.diagram import diagram
+
+diagram(
+    {
+        "slow": (0, 0, "slow"),
+        "inner": (0, 1.1, "support loss"),
+        "g": (3.4, 1.1, "g"),
+        "fast": (3.4, 0, "fast"),
+        "outer": (5, 0, "query loss"),
+    },
+    [("slow", "inner", ""), ("slow", "fast", ""), ("g", "fast", ""), ("fast", "outer", "")],
+    dashed=[("inner", "g", "create_graph=True")],
+)
+
+# %% [markdown]
+# Here is the trap. Without the dashed arrow, the **loss** is exactly the same, and only its gradient
+# differs. That version is called *first order*.
 
 # %% [markdown] task="tensor-vs-parameter/maml"
 # This version uses one GPU, and is first order. Make both the support and the query pass run in
@@ -186,7 +227,7 @@ for _ in range(200):
     maml_loss(net, sample(*task, 32), sample(*task, 32), inner_lr=0.1).backward()
     optimizer.step()
 
-# %%
+# %% alt="A new sine wave, ten points of it, and the model's curve before adapting and after 1 and 5 steps."
 grid = torch.linspace(-2, 2, 100).view(-1, 1)
 x_seen = torch.linspace(-1.8, 1.8, 10).view(-1, 1).cuda()
 y_seen = 1.8 * (x_seen + 0.8).sin()
@@ -217,8 +258,16 @@ dp_lessons.diagnose(layer, (x,))
 # ## Remember
 #
 # In training, a replica's weights are **plain tensors**, fresh from a differentiable copy: no
-# attributes of yours, and nothing in `parameters()`. To run with other weights, send them by a road
-# that keeps gradients (buffers, arguments or `functional_call`), and check the **gradients**, not
-# only the loss.
+# attributes of yours, and nothing in `parameters()`. To run with other weights, pass them in a way that
+# keeps gradients (buffers, arguments or `functional_call`), and compare the **gradients**, not only
+# the loss. DDP does not support `torch.autograd.grad`: [lesson 13](13_silent_drift.ipynb) has MAML
+# on several ranks.
+#
+# ## Sources
+#
+# - The PyTorch forum's thread "nn.DataParallel replicating torch.Tensor instead nn.Parameters for
+#   network weight and bias".
+# - `help(functional_call)`, and `create_graph` in `help(torch.autograd.grad)`.
+# - Further reading: `Broadcast` in `torch/nn/parallel/_functions.py`.
 #
 # Next: [06 · Gather](06_gather.ipynb)

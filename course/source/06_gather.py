@@ -4,6 +4,9 @@
 # GPU 0 keeps running out of memory, because every replica's logits are gathered there. The usual
 # advice is to compute the loss *inside* the model and return one number. You try it, and
 # `backward()` refuses.
+#
+# **You will be able to** predict what gather makes of any output, and compute a loss that does not
+# depend on the number of GPUs.
 
 # %% role="setup"
 import dp_lessons
@@ -22,6 +25,20 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 dp_lessons.use_gpus(2)
 
 # %% [markdown]
+# ## Why GPU 0 fills up
+#
+# One step of a classifier with many classes, with the loss computed after the gather:
+
+# %%
+with dp_lessons.watch_memory() as memory:
+    classifier = nn.DataParallel(nn.Linear(16, 2048).cuda(), device_ids=[0, 1])
+    labels = torch.randint(2048, (256,)).cuda()
+    F.cross_entropy(classifier(torch.randn(256, 16).cuda()), labels).backward()
+memory
+
+# %% [markdown]
+# GPU 1 holds only its own shard's logits. GPU 0 holds everybody's, several times over.
+#
 # ## The symptom
 
 # %% role="setup" listing=true
@@ -77,7 +94,7 @@ print("mean of the means:", loss.mean().item())
 # hold different numbers of real tokens. Here is how much each token counts for, in a batch sorted
 # by length:
 
-# %%
+# %% alt="The weight of each token in a batch sorted by length. Those on GPU 1 count about four times as much as those on GPU 0."
 lengths = torch.tensor([12, 11, 10, 9, 4, 3, 2, 1])
 real = (torch.arange(12) < lengths[:, None]).float()
 say = torch.cat([shard / shard.sum() / 2 for shard in real.chunk(2)]) * real.sum()
@@ -161,6 +178,14 @@ trim = Returns(lambda shard: shard[:, : int(shard.sum(1).max())])
 with dp_lessons.expect_error(RuntimeError):
     nn.DataParallel(trim, device_ids=[0, 1])(real.cuda())
 
+# %% [markdown]
+# `pad_packed_sequence` trims in just that way. And packing has a trap of its own, since scatter
+# moves every tensor to a GPU, even one that has to stay on the CPU:
+
+# %%
+with dp_lessons.expect_error(RuntimeError):
+    pack_padded_sequence(real.cuda(), lengths.cuda(), batch_first=True)
+
 # %% [markdown] task="gather/padding"
 # Repair this encoder. Its output has as many time steps as `x`, with zeros past each sequence's
 # end, and the GRU must never read the padding.
@@ -210,5 +235,11 @@ def contrastive_loss(encoder, a, b):
 # Gather only **concatenates**. Return GPU tensors in plain containers, with shapes that agree.
 # Return values for each row, or sums and counts, and do the dividing and the comparing **after**
 # the gather.
+#
+# ## Sources
+#
+# - `gather` in `torch/nn/parallel/scatter_gather.py`.
+# - Further reading: `total_length` in `help(pad_packed_sequence)`, and
+#   [lesson 16](16_out_of_memory.ipynb) on memory.
 #
 # Next: [07 · Replica identity](07_replica_identity.ipynb)

@@ -3,6 +3,9 @@
 #
 # One day in 2020, PyTorch 1.5 came out, and widely used language models began to fail on several
 # GPUs with a bare `StopIteration`. The line at fault was an idiom that everybody uses.
+#
+# **You will be able to** tell whether an expression in `forward` reaches the replica or the original,
+# and collect results from hooks that run in several threads.
 
 # %% role="setup"
 import dp_lessons
@@ -74,7 +77,10 @@ class TakesAShortCut(Routes):
         return self.method()(x)
 
 
-dp_lessons.trace(nn.DataParallel(TakesAShortCut().cuda(), device_ids=[0, 1]), x)
+wrapped = nn.DataParallel(TakesAShortCut().cuda(), device_ids=[0, 1])
+with dp_lessons.expect_error(RuntimeError):
+    wrapped(x)
+dp_lessons.trace(wrapped, x)
 
 # %% [markdown]
 # ## Three small repairs
@@ -182,5 +188,10 @@ def features_of(wrapped, layer, x):
 # Inside `forward`, reach weights **through `self`, by name, at call time**. A bound method, a
 # closure or a plain list made earlier still points at the original, and `parameters()` is empty.
 # Whatever is not replicated is **shared between threads**.
+#
+# ## Sources
+#
+# - `_replicate_for_data_parallel` in `torch/nn/modules/module.py`.
+# - Further reading: `torch/nn/parallel/parallel_apply.py`, which starts the threads.
 #
 # Next: [08 · The wrapper and the batch axis](08_wrapper_and_batch_axis.ipynb)

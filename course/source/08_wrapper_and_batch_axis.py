@@ -3,6 +3,9 @@
 #
 # Every model in this lesson is sound. The bugs are in the code around it, which forgets two things:
 # the wrapper is not your model, and it has a fixed idea of where your batch is.
+#
+# **You will be able to** save, load and call a wrapped model, choose its GPUs, and pass it sequences
+# and lists.
 
 # %% role="setup"
 import dp_lessons
@@ -127,7 +130,16 @@ from dp_lessons.lessons.wrapper_and_batch_axis import Speaker
 
 # %%
 state, volume = torch.zeros(2, 4, 4).cuda(), torch.ones(4).cuda()
-dp_lessons.trace(nn.DataParallel(Speaker(3).cuda(), device_ids=[0, 1]), sequences, state, volume)
+speaker = nn.DataParallel(Speaker(3).cuda(), device_ids=[0, 1])
+with dp_lessons.expect_error(RuntimeError):
+    speaker(sequences, state, volume)
+dp_lessons.trace(speaker, sequences, state, volume)
+
+# %% [markdown]
+# On real GPUs, a wrapped recurrent layer may also warn that its weights are "not part of single
+# contiguous chunk of memory". cuDNN wants them in one block, and a replica's are separate copies.
+# The results are right. Call `self.gru.flatten_parameters()` at the start of `forward` to end the
+# warning. Simulated GPUs have no cuDNN, so you will not see it on them.
 
 # %% [markdown] task="wrapper-and-batch-axis/time-first"
 # `model` is a `Speaker`, and `volume` has shape `(rows,)`. Return the `(out, state)` that one GPU
@@ -171,5 +183,10 @@ def translate(model, x, languages):
 # Your model is `wrapped.module`: save that, and keep it on `device_ids[0]`. Only `forward` runs in
 # parallel. The wrapper cuts **tensors**, all along **one axis**, so whatever has an entry for each
 # row must be a tensor with its rows on that axis.
+#
+# ## Sources
+#
+# - `dim` and `device_ids` in `help(nn.DataParallel)`, and the shapes in `help(nn.GRU)`.
+# - Further reading: `flatten_parameters` in `torch/nn/modules/rnn.py`.
 #
 # Next: [09 · Moving to DDP](09_moving_to_ddp.ipynb)

@@ -13,6 +13,9 @@
 # | The batch is cut by | The wrapper | You |
 # | Outputs are joined by | The wrapper | You, if at all |
 # | Weights are copied | On every call | Once |
+#
+# **You will be able to** port a training loop to DDP, share out its data, report a metric for all
+# ranks, and start it on one machine or several.
 
 # %% role="setup"
 import dp_lessons
@@ -35,6 +38,7 @@ dp_lessons.use_gpus(2)
 #
 # Scripts are started with `torchrun`. From a notebook, `dp_lessons.launch(function, 2, *args)` does
 # the same job: it runs the function in two processes and gives you a list of what they returned.
+# The ranks talk through **NCCL**, NVIDIA's library for sending tensors between GPUs.
 #
 # Here rank 0 sees the input 1, and rank 1 sees 3. The gradient of `w * x` is `x`. **Predict:** what
 # gradient does each rank end up with?
@@ -44,7 +48,7 @@ dp_lessons.use_gpus(2)
 def one_step(use_wrapper):
     gpu = int(os.environ["LOCAL_RANK"])
     torch.cuda.set_device(gpu)  # from here on, .cuda() means this rank's GPU
-    dist.init_process_group("nccl")  # waits until every rank has joined
+    dist.init_process_group("nccl")  # lets the ranks find each other
 
     model = nn.Linear(1, 1, bias=False).cuda()
     wrapped = DistributedDataParallel(model, device_ids=[gpu])
@@ -58,8 +62,25 @@ def one_step(use_wrapper):
 dp_lessons.launch(one_step, 2, True)
 
 # %% [markdown]
-# Both have the mean, so both take the same step and stay identical. **Predict:** and if we call the
-# model instead of the wrapper?
+# Both have the mean, so both take the same step and stay identical. And it is the right step. Say
+# that `n` ranks have `m` rows each, and that each rank's loss is the mean over its own rows:
+#
+# ```
+# mean of the ranks' losses = (1/n) * sum over ranks of (1/m) * (sum over its rows)
+#                           = (sum over all rows) / (n * m)
+# ```
+#
+# That is the loss of the whole batch, and the gradient of a mean is the mean of the gradients. Note
+# what we needed: **equally many rows** on each rank.
+#
+# `trace_ranks` draws such a run. Each rank has a lane, time runs downwards, and a bar across the
+# lanes is a call that the ranks make together.
+
+# %%
+dp_lessons.trace_ranks(one_step, 2, True)
+
+# %% [markdown]
+# **Predict:** and if we call the model instead of the wrapper?
 
 # %%
 dp_lessons.launch(one_step, 2, False)
@@ -99,8 +120,8 @@ for rank in (0, 1):
 # %% [markdown] task="moving-to-ddp/sampler"
 # `epochs_of` runs in every rank, with the process group already joined, and returns that rank's
 # batches for each epoch. In an epoch the ranks together must see each item exactly once, in batches
-# of `batch_size` (a rank's last may be short), and each epoch must be shuffled anew. The items
-# divide evenly between the ranks.
+# of `batch_size` (a rank's last may be short), and each epoch must be shuffled anew, so that
+# items also change ranks. The items divide evenly between the ranks.
 
 
 # %% answer="moving-to-ddp/sampler"
@@ -134,11 +155,11 @@ def accuracy(logits, labels):
 
 
 # %% [markdown]
-# ## Old acquaintances
+# ## The five failures, under DDP
 
 # %% [markdown] task="moving-to-ddp/survivors"
 # The five forum models of lessons 01 to 05 are moved with `.cuda()`, unrepaired, and called under
-# DDP. Say `True` for each that still shows its symptom. The check tries them in real processes.
+# DDP. Say `True` for each that still shows its symptom.
 
 # %% answer="moving-to-ddp/survivors"
 still_fails = {
@@ -150,19 +171,57 @@ still_fails = {
 }
 
 # %% [markdown]
-# Whatever needs the whole batch is still your job. Buffers are overwritten with rank 0's before
-# each forward pass, so BatchNorm's running statistics follow one shard, as before;
-# `nn.SyncBatchNorm` pools them, on GPUs only. A contrastive loss still sees one rank's rows.
+# A symptom that is gone is not always a problem solved. Lesson 03's late thaw makes the ranks drift
+# apart, and DDP does not support the `torch.autograd.grad` of lesson 05. Both are in
+# [lesson 13](13_silent_drift.ipynb).
+#
+# Whatever needs the whole batch is still your job. DDP copies rank 0's buffers to the others as a
+# forward pass begins (unless the one before ran under `no_grad`), so BatchNorm's running statistics
+# follow one shard, as before. `nn.SyncBatchNorm` pools them, on GPUs only. A contrastive loss still
+# sees one rank's rows.
 #
 # ## Out of the notebook
 #
-# Put `train` in a script, and start it on one machine with
+# Here is a whole script, `train.py`:
+#
+# ```python
+# import os
+#
+# import torch
+# import torch.distributed as dist
+# from torch.nn.parallel import DistributedDataParallel
+# from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+#
+# torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+# dist.init_process_group("nccl")
+#
+# torch.manual_seed(0)  # so that every rank makes the same data
+# x = torch.randn(256, 3)
+# data = TensorDataset(x, x.sum(1, keepdim=True))
+# sampler = DistributedSampler(data)
+# loader = DataLoader(data, batch_size=32, sampler=sampler)
+#
+# wrapped = DistributedDataParallel(torch.nn.Linear(3, 1).cuda())
+# optimizer = torch.optim.SGD(wrapped.parameters(), lr=0.1)
+# for epoch in range(3):
+#     sampler.set_epoch(epoch)
+#     for x, y in loader:
+#         optimizer.zero_grad()
+#         torch.nn.functional.mse_loss(wrapped(x.cuda()), y.cuda()).backward()
+#         optimizer.step()
+#
+# if dist.get_rank() == 0:
+#     torch.save(wrapped.module.state_dict(), "model.pt")
+# dist.destroy_process_group()
+# ```
+#
+# Start it on one machine with
 #
 # ```
 # torchrun --nproc-per-node 4 train.py
 # ```
 #
-# To try it on simulated GPUs, write `-m dp_lessons run train.py` in place of `train.py`.
+# To try it on simulated GPUs, use `dp-lessons run --ranks 4 train.py`.
 #
 # For several machines, run this on each, with its own `--node-rank`:
 #
@@ -172,11 +231,11 @@ still_fails = {
 # ```
 #
 # Each process learns who it is from `RANK` (among all), `LOCAL_RANK` (on its node) and
-# `WORLD_SIZE`. Save checkpoints from rank 0 only, and from `wrapped.module`.
+# `WORLD_SIZE`. All numbering starts at 0.
 
 # %% [markdown] task="moving-to-ddp/torchrun"
-# You are the **third** process started by that second command, and your DataLoader has
-# `batch_size=32`. Fill in the numbers.
+# You are the **third** process started by the command with `--nnodes 3 --nproc-per-node 4
+# --node-rank 1`, and your DataLoader has `batch_size=32`. Fill in the numbers.
 
 # %% answer="moving-to-ddp/torchrun"
 cluster = {
@@ -193,5 +252,10 @@ cluster = {
 # Under DDP your module is itself again, and the rest is up to you: **choose the GPU** by
 # `LOCAL_RANK`, **call the wrapper**, **share out the data** (and call `set_epoch`), and **reduce**
 # whatever you report.
+#
+# ## Sources
+#
+# - `help(DistributedDataParallel)` and `help(DistributedSampler)`.
+# - Further reading: `help(torch.distributed.run)`, which is torchrun.
 #
 # Next: [10 · Capstone](10_capstone.ipynb)

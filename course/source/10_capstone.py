@@ -7,6 +7,9 @@
 # > it is much worse. Probably the learning rate? Could you take a look?
 #
 # It is not the learning rate. This time nobody tells you what the bugs are, or how many.
+#
+# **You will be able to** find several silent faults in one model, and prove that your repair trains
+# as one GPU does.
 
 # %% role="setup"
 import dp_lessons
@@ -34,7 +37,7 @@ dp_lessons.use_gpus(2)
 # slowly or turning fast. The sensors are on different scales, so each batch comes with a `gain` for
 # each sensor. A batch is sorted by length and padded, with `-100` as the padding's label.
 
-# %%
+# %% alt="One recording: two sensors' signals, in four stretches that are labelled idle, slow or fast."
 x, labels, gain = recordings(8, seed=3)
 print(f"x {tuple(x.shape)}, labels {tuple(labels.shape)}, gain {gain.tolist()}")
 
@@ -91,7 +94,7 @@ def plot_curves(curves):
     plt.show()
 
 
-# %%
+# %% alt="Held-out accuracy over 40 steps. On one GPU it rises close to 1, and on two it stays near a third."
 curves = {
     "1 GPU": learning_curve(InheritedTagger, [0]),
     "2 GPUs, as inherited": learning_curve(InheritedTagger, [0, 1]),
@@ -101,15 +104,11 @@ plot_curves(curves)
 # %% [markdown]
 # ## Triage
 #
-# Read the model first, and form your suspicions. Then see what the tools make of it. One fault can
-# hide another, so take this as evidence rather than as the full list, and ask again as you repair.
-
-# %%
-dp_lessons.diagnose(InheritedTagger(), (x, labels, gain))
+# Read the model first, and decide for yourself. The tools can wait until you have an answer.
 
 # %% [markdown] task="capstone/triage"
 # For each method, say `True` if it makes training on 2 GPUs differ from training on one, and
-# `False` if it is innocent. The check says only how many you have wrong.
+# `False` if it is innocent. You will learn only how many you have wrong.
 
 # %% answer="capstone/triage"
 faulty = {
@@ -121,6 +120,15 @@ faulty = {
     "penalty": ...,
 }
 
+# %% [markdown]
+# Now get a second opinion, in a cell of your own:
+#
+# ```python
+# dp_lessons.diagnose(InheritedTagger(), (x, labels, gain))
+# ```
+#
+# One fault can hide another, so ask again as you repair.
+
 # %% [markdown] task="capstone/repair"
 # Override whatever you need, so that `model.loss(wrapped, x, labels, gain)` gives, step after step
 # and on any number of GPUs and rows, the loss and the gradients that `InheritedTagger` gives on one
@@ -128,7 +136,7 @@ faulty = {
 #
 # Keep the constructor's arguments and the parameters' names. In eval mode, `model.logits(x, gain)`
 # must match too, and neither it nor `loss` may advance the fade. What `forward` takes and returns
-# is up to you. The check runs the model after `.double()`.
+# is up to you. It must all hold after `.double()` too.
 
 
 # %% answer="capstone/repair"
@@ -141,9 +149,10 @@ class Tagger(InheritedTagger):
 
 
 # %% [markdown]
-# When your repair is right, its curve lies on top of the grey one. Until then it follows the red.
+# When your repair is right, its curve lies on top of the grey one. A curve that is close proves
+# nothing, though: some of the faults hardly move it.
 
-# %%
+# %% alt="The same two curves, and that of the learner's own Tagger."
 plot_curves({**curves, "2 GPUs, your Tagger": learning_curve(Tagger, [0, 1])})
 
 # %% [markdown]
@@ -176,6 +185,17 @@ except NotImplementedError:
 # ## And onwards
 #
 # **Predict:** had your colleague used DDP, how many of the faults would there have been?
+#
+# One. Under DDP nothing is scattered and there are no replicas. But DDP averages the ranks'
+# gradients with **equal weights**, and the ranks hold different numbers of real tokens. If this rank
+# has `mine` of the batch's `total` tokens, its mean loss should count for `mine / total`, and DDP
+# gives it `1 / ranks`. So multiply it by
+#
+# ```
+# ranks * mine / total
+# ```
+#
+# These factors average to 1, so a term that is the same on every rank keeps its size.
 
 # %% [markdown] task="capstone/ddp"
 # `model` is an **unrepaired** `InheritedTagger`. `train_rank` runs in every rank, with its GPU
@@ -217,3 +237,11 @@ def train_rank(model, batches):
 # dp-lessons diagnose my_model.py:build    # build() returns (module, args, kwargs)
 # dp-lessons run --gpus 4 train.py
 # ```
+#
+# ## Sources
+#
+# - Lessons [02](02_lost_buffers.ipynb), [04](04_split_args.ipynb), [06](06_gather.ipynb) and
+#   [07](07_replica_identity.ipynb), and their sources.
+# - Further reading: [lesson 14](14_the_wrong_average.ipynb), on weighting tokens.
+#
+# Next: [11 · Write DDP yourself](11_write_ddp.ipynb)

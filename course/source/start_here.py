@@ -1,12 +1,10 @@
 # %% [markdown]
 # # Why PyTorch models break on several GPUs
 #
-# Your model works. You wrap it in `nn.DataParallel`, and it crashes, or worse, it does not. In this
-# course you meet each way that happens, look inside, and fix it. You need to have trained a model
-# in PyTorch before. You do not need a GPU: where there are too few, the devices are simulated,
-# while DataParallel itself is always the real one.
-#
-# Take the lessons in order. Each takes 30 to 45 minutes, and the capstone about an hour.
+# Your model works. You move it to several GPUs, and it crashes, hangs or quietly learns the wrong
+# thing. In this course you meet each way that happens, look inside, and fix it. You need to have
+# trained a model in PyTorch before. You do not need a GPU: where there are too few, the devices are
+# simulated, while DataParallel, DDP and FSDP are always the real ones.
 #
 # {lessons}
 #
@@ -29,7 +27,7 @@ dp_lessons.status()
 # | In a new cell, after a check | |
 # |:--|:--|
 # | `ex.hint()` | The next hint |
-# | `ex.picture()` | What DataParallel did with your answer |
+# | `ex.picture()` | What DataParallel, or the ranks, did with your answer |
 # | `ex.solution()` | The reference answer, unless your instructor has kept it back |
 #
 # | In a terminal, in this folder | |

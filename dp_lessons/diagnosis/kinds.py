@@ -208,8 +208,8 @@ _TABLE = (
          "`model.clip_grad_norm_`; under `fully_shard`, pass the parameters themselves."),
     Kind("gather-cuts-gradient", "error", _AVERAGE,
          "A gather cuts a gradient that the loss needs",
-         "Use `torch.distributed.nn.functional.all_gather`. If no gradient is meant to flow, "
-         "gather `tensor.detach()`."),
+         "Gather in an autograd Function whose backward sums each part's gradient over the ranks. "
+         "If no gradient is meant to flow, gather `tensor.detach()`."),
     Kind("same-samples", "error", _DATA,
          "The ranks train on the same samples",
          "Give the loader a `DistributedSampler`. An iterable data set must skip the other ranks' "

@@ -1,5 +1,6 @@
 """The mechanism behind `ex.check`, `ex.hint` and `ex.solution`. It knows no lesson."""
 
+from dp_lessons.exercises.declaration import Part
 from dp_lessons.exercises.definition import Exercise, Lesson
 from dp_lessons.exercises.predictions import Question, predictions, raises
 from dp_lessons.exercises.texts import notebook_folder
@@ -11,6 +12,7 @@ __all__ = [
     "Exercise",
     "Lesson",
     "Mistake",
+    "Part",
     "Question",
     "Verdict",
     "expect_error",

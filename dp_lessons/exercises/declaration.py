@@ -14,9 +14,19 @@ ExerciseKind = Literal["predict", "code", "ddp", "written"]
 VISIBLE_CASES: dict[ExerciseKind, tuple[Case, ...]] = {
     "predict": (Case(2, 8, 3, 0),),
     "code": (Case(2, 8, 3, 0), Case(1, 6, 3, 1), Case(3, 8, 4, 2), Case(4, 11, 4, 3)),
-    "ddp": (Case(2, 8, 3, 0),),
+    "ddp": (Case(2, 8, 3, 0), Case(1, 5, 3, 1), Case(3, 9, 4, 2), Case(4, 8, 2, 3, nodes=2)),
     "written": (),
 }
+Test = Callable[[Any, Trial], None]
+
+
+@dataclass(frozen=True)
+class Part:
+    """A part of an exercise that can be right while others are wrong."""
+
+    name: str
+    test: Test
+    weight: float = 1
 
 
 @dataclass(eq=False)
@@ -25,6 +35,9 @@ class Declaration:
 
     `test(answer, trial)` runs once for each case. `errors` maps a regular expression, searched
     in "Type: message" of what the answer raised, to the mistake behind it.
+
+    `own_cases` replace the usual ones of its kind. `parts`, in place of `test`, earn their points
+    separately. `pieces` go beside `test`, and earn only if the course gives partial credit.
     """
 
     id: str
@@ -33,13 +46,16 @@ class Declaration:
     points: int
     minutes: int
     hints: tuple[str, ...] = field(repr=False)
-    test: Callable[[Any, Trial], None] | None = field(default=None, repr=False)
+    test: Test | None = field(default=None, repr=False)
     kind: ExerciseKind = "code"
     errors: Mapping[str, Mistake] = field(default_factory=dict, repr=False)
+    own_cases: tuple[Case, ...] = field(default=(), repr=False)
+    parts: tuple[Part, ...] = field(default=(), repr=False)
+    pieces: tuple[Part, ...] = field(default=(), repr=False)
 
     @property
     def cases(self) -> tuple[Case, ...]:
-        return VISIBLE_CASES[self.kind]
+        return self.own_cases or VISIBLE_CASES[self.kind]
 
     @property
     def starter(self) -> str:

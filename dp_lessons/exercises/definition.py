@@ -6,9 +6,9 @@ from typing import Any
 
 from dp_lessons.exercises import display, progress
 from dp_lessons.exercises.declaration import Declaration
-from dp_lessons.exercises.judging import first_failure, judge, last_call
+from dp_lessons.exercises.judging import judge, picture_of_failure
 from dp_lessons.exercises.verdict import Verdict
-from dp_lessons.tracing import Trace
+from dp_lessons.render.pictured import Pictured
 
 
 @dataclass(eq=False)
@@ -23,7 +23,7 @@ class Exercise(Declaration):
         display.verdict(self, verdict)
         if not os.environ.get("NBGRADER_EXECUTION"):
             progress.record(self.id, verdict.status)
-        elif not verdict:  # nbgrader gives full marks to any cell that does not raise
+        elif not (verdict or verdict.share):  # nbgrader gives full marks unless a cell raises
             raise AssertionError(verdict.message)
         return verdict
 
@@ -39,17 +39,15 @@ class Exercise(Declaration):
         except LookupError as error:
             display.note(str(error))
 
-    def picture(self) -> Trace | None:
-        """Trace the DataParallel call at which the last checked answer failed."""
+    def picture(self) -> Pictured | None:
+        """Draw the ranks, or the DataParallel call, at which the last checked answer failed."""
         if not self._checked:
             display.note("Run ex.check(...) first: the picture is of your own answer.")
             return None
-        (answer,) = self._checked
-        found = first_failure(self, answer, self.cases) if self.kind == "code" else None
-        trace = last_call(self, answer, found.trial) if found else None
-        if trace is None:
-            display.note("Nothing to draw: the check did not fail at a DataParallel call.")
-        return trace
+        picture = None if self.kind == "predict" else picture_of_failure(self, *self._checked)
+        if picture is None:
+            display.note("Nothing to draw: the check did not fail in a run on several GPUs.")
+        return picture
 
 
 @dataclass(frozen=True)

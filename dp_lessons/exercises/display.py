@@ -19,14 +19,19 @@ def verdict(exercise: Declaration, result: Verdict) -> None:
     text = result.message
     if not result:
         more = "ex.hint() for a hint"
-        if exercise.kind == "code":
+        if exercise.kind != "predict":
             more += ", ex.picture() to see this run"
         text += f"\n{more}"
         body += _folded_hints(exercise.hints)
-        if exercise.kind == "code" and result.status == "failed":
+        if exercise.kind != "predict" and result.status == "failed":
             body += prose("To see this run, put `ex.picture()` in a new cell.")
     # `dp-lessons check` reads the result from here.
-    record = {"exercise": exercise.id, "status": result.status, "message": result.message}
+    record: dict[str, Any] = {
+        "exercise": exercise.id,
+        "status": result.status,
+        "message": result.message,
+    }
+    record["points"] = exercise.points * result.share
     _show(text, _box(colour, body), {"dp_lessons": record})
 
 

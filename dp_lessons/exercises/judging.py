@@ -6,20 +6,21 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from dp_lessons.exercises import texts, tracebacks
-from dp_lessons.exercises.declaration import Declaration
-from dp_lessons.exercises.predictions import is_blank
+from dp_lessons.exercises.declaration import Declaration, Part
+from dp_lessons.exercises.predictions import Predictions, is_blank
 from dp_lessons.exercises.trial import Trial
 from dp_lessons.exercises.verdict import Case, Failure, Verdict
 from dp_lessons.exercises.watching import Intercepted, intercepting
-from dp_lessons.gpus import RankTimeout, using_gpus
+from dp_lessons.gpus import RankTimeout, simulated_gpus, using_gpus
 from dp_lessons.gpus.patches.replicas import scheduled_replicas
-from dp_lessons.tracing import Trace
+from dp_lessons.render.pictured import Pictured
+from dp_lessons.render.wording import listing
 
 # With none of the learner's code on the stack, these mean that our side is broken.
 _OUR_FAULTS = (NameError, ImportError, OSError)
@@ -37,9 +38,10 @@ def judge(exercise: Declaration, answer: Any, cases: Sequence[Case]) -> Verdict:
     """Judge by behaviour. The starter is recognised only to word a failure more kindly."""
     if exercise.kind == "predict" and is_blank(answer):
         return _plain("not_attempted", "Not attempted: replace each ... with your prediction.")
-    found = first_failure(exercise, answer, cases)
+    failures = {part: _first_failure(exercise, part, answer, cases) for part in _parts(exercise)}
+    found = next(filter(None, failures.values()), None)
     if found is None:
-        return _plain("passed", f"Passed: {_praise(exercise, cases)}")
+        return replace(_plain("passed", f"Passed: {_praise(exercise, cases)}"), share=1.0)
     failure = found.failure
     if exercise.kind != "predict" and texts.is_starter(exercise.starter, exercise.answer, answer):
         message = "Not attempted: this is still the starter code."
@@ -54,34 +56,66 @@ def judge(exercise: Declaration, answer: Any, cases: Sequence[Case]) -> Verdict:
             "Not yet: the visible checks pass, but with another number of GPUs, other shapes or "
             f"other values, {failure.problem}.{where}{advice}"
         )
-    return Verdict("failed", message, feedback, failure.mistake.label if failure.mistake else None)
+    passed = [part for part, each in failures.items() if each is None]
+    if exercise.parts:
+        tally = f"\n{len(passed)} of {len(failures)} parts pass"
+        tally += f": {listing(part.name for part in passed)}." if passed else "."
+        message, feedback = message + tally, feedback + tally
+    label = failure.mistake.label if failure.mistake else None
+    return Verdict("failed", message, feedback, label, _share(passed, list(failures)))
 
 
-def first_failure(exercise: Declaration, answer: Any, cases: Sequence[Case]) -> Found | None:
+def partial_share(exercise: Declaration, answer: Any, cases: Sequence[Case]) -> float:
+    """What a failed answer earns where the course gives partial credit."""
+    pieces = list(exercise.pieces)
+    if isinstance(exercise.test, Predictions):
+        pieces = [Part(key, test) for key, test in exercise.test.one_by_one().items()]
+    return _share([p for p in pieces if not _first_failure(exercise, p, answer, cases)], pieces)
+
+
+def _share(passed: list[Part], parts: list[Part]) -> float:
+    return sum(part.weight for part in passed) / (sum(part.weight for part in parts) or 1)
+
+
+def _parts(exercise: Declaration) -> tuple[Part, ...]:
+    if exercise.test is None and not exercise.parts:
+        raise TypeError(f"{exercise.id} is a written answer, which an instructor marks")
+    return exercise.parts if exercise.test is None else (Part("", exercise.test),)
+
+
+def _first_failure(
+    exercise: Declaration, part: Part, answer: Any, cases: Sequence[Case]
+) -> Found | None:
     for case in cases:
         trial = Trial(case)
-        if failure := _attempt(exercise, answer, trial):
+        if failure := _attempt(exercise, part, answer, trial):
             return Found(failure, trial)
     return None
 
 
-def last_call(exercise: Declaration, answer: Any, failed: Trial) -> Trace | None:
-    """Repeat a failed trial up to its last DataParallel call, and trace that call."""
-    try:
-        with intercepting(failed.watch.calls):
-            _attempt(exercise, answer, Trial(failed.case))
-    except Intercepted as stop:
-        return stop.trace
+def picture_of_failure(exercise: Declaration, answer: Any) -> Pictured | None:
+    """What the first failed trial drew, or its last ranks or DataParallel call, run again."""
+    for part in _parts(exercise):
+        if found := _first_failure(exercise, part, answer, exercise.cases):
+            if found.trial.picture:
+                return found.trial.picture
+            again = Trial(found.trial.case, traces_ranks=True)
+            try:
+                with intercepting(found.trial.watch.calls):
+                    _attempt(exercise, part, answer, again)
+            except Intercepted as stop:
+                return stop.trace
+            return again.picture
     return None
 
 
-def _attempt(exercise: Declaration, answer: Any, trial: Trial) -> Failure | None:
-    if exercise.test is None:
-        raise TypeError(f"{exercise.id} is a written answer, which an instructor marks")
+def _attempt(exercise: Declaration, part: Part, answer: Any, trial: Trial) -> Failure | None:
     schedule = scheduled_replicas(overlap=trial.gpus in _OVERLAPPING)
-    with using_gpus(trial.gpus), schedule, _repeatable(trial.case), trial.watch:
+    # Real NCCL would hang where the simulator reports a deadlock at once.
+    gpus = simulated_gpus if exercise.kind == "ddp" else using_gpus
+    with gpus(trial.gpus), schedule, _repeatable(trial.case), trial.watch:
         try:
-            exercise.test(answer, trial)
+            part.test(answer, trial)
         except Failure as failure:
             return failure
         except (Exception, SystemExit) as error:
@@ -129,7 +163,10 @@ def _praise(exercise: Declaration, cases: Sequence[Case]) -> str:
         return "every prediction is right."
     *some, last = sorted({case.gpus for case in cases})
     counts = f"{', '.join(map(str, some))} and {last}" if some else str(last)
-    return f"your answer holds on {counts} GPUs."
+    if exercise.kind == "ddp":
+        nodes = ", and across nodes" * any(case.nodes > 1 for case in cases)
+        return f"your answer holds on {counts} ranks{nodes}."
+    return f"your answer holds on {counts} GPU{'s' * (counts != '1')}."
 
 
 def _plain(status: Any, message: str) -> Verdict:

@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy
+import torch
 from torch import Tensor
 
 from dp_lessons.exercises.trial import Trial, show
@@ -15,45 +16,55 @@ from dp_lessons.gpus import using_gpus
 
 @dataclass(frozen=True)
 class Question:
-    """`observe` runs the experiment on `gpus` GPUs; `nudge` follows a wrong guess."""
+    """`observe` runs the experiment on `gpus` GPUs; `nudge` follows a wrong guess.
+
+    `also` gives other ways to write what was observed.
+    """
 
     observe: Callable[[], Any]
     nudge: str
     gpus: int = 2
+    also: Callable[[Any], Sequence[Any]] = lambda truth: ()
 
 
-def predictions(
-    questions: Mapping[str, Question], choices: Sequence[Any] = (), reveal: bool = True
-) -> Callable[[Any, Trial], None]:
-    """A test for these questions. Without `reveal` it says only how many guesses are wrong."""
+@dataclass(frozen=True)
+class Predictions:
+    """A test for some questions. Without `reveal` it says only how many guesses are wrong."""
 
-    def test(answer: Any, trial: Trial) -> None:
+    questions: Mapping[str, Question]
+    choices: Sequence[Any] = ()
+    reveal: bool = True
+
+    def one_by_one(self) -> dict[str, "Predictions"]:
+        return {key: replace(self, questions={key: each}) for key, each in self.questions.items()}
+
+    def __call__(self, answer: Any, trial: Trial) -> None:
         if not isinstance(answer, Mapping):
             _refuse(f"the answer should be the starter's dict, not a {type(answer).__name__}")
-        guesses = {key: _plain(answer.get(key)) for key in questions}
+        guesses = {key: _plain(answer.get(key)) for key in self.questions}
         for key, guess in guesses.items():
             if answer.get(key, ...) is ...:
                 _refuse(f"there is no prediction for {key!r}")
-            if choices and guess not in map(_plain, choices):
-                allowed = " or ".join(map(repr, choices))
+            if self.choices and guess not in map(_plain, self.choices):
+                allowed = " or ".join(map(repr, self.choices))
                 _refuse(f"{key!r} should be {allowed}, not {show(answer[key])}")
         wrong = 0
-        for key, question in questions.items():
+        for key, question in self.questions.items():
             with using_gpus(question.gpus):
                 truth = question.observe()
-            if guesses[key] == _plain(truth):
+            if guesses[key] in map(_plain, (truth, *question.also(truth))):
                 continue
             wrong += 1
-            if reveal:
+            if self.reveal:
                 detail = f"for {key!r} you predicted {show(answer[key])}; it is {show(truth)}."
                 mistake = Mistake(f"mispredicts {key}", question.nudge)
                 raise Failure(f"the prediction for {key!r} was wrong", detail, mistake)
         if wrong:
-            _refuse(
-                f"{wrong} of your {len(questions)} answers {'is' if wrong == 1 else 'are'} wrong"
-            )
+            verb = "is" if wrong == 1 else "are"
+            _refuse(f"{wrong} of your {len(self.questions)} answers {verb} wrong")
 
-    return test
+
+predictions = Predictions
 
 
 def raises(action: Callable[[], object], kind: type[Exception] = Exception) -> bool:
@@ -72,6 +83,8 @@ def is_blank(answer: Any) -> bool:
 
 def as_plain_data(value: Any, depth: int = 4) -> Any:
     """`value` in JSON's types, so that no method of the learner's takes part in a comparison."""
+    if isinstance(value, torch.device):
+        value = str(value)
     if isinstance(value, Tensor | numpy.ndarray | numpy.generic):
         value = value.tolist()
     if value is None or isinstance(value, bool):

@@ -1,7 +1,9 @@
 """For checks that run an answer in several processes: what runs there, and how it is judged."""
 
+import contextlib
+import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +11,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from dp_lessons.exercises.definition import Exercise
 from dp_lessons.exercises.trial import Trial, is_close
 from dp_lessons.exercises.verdict import Mistake
+from dp_lessons.gpus.collectives.calls import Collective
+from dp_lessons.gpus.collectives.job import job
 
 WRONG_GPU = Mistake(
-    "ranks share a GPU", "Each rank needs its own GPU: `torch.cuda.set_device(local_rank)`."
+    "ranks share a GPU",
+    "Each rank needs its own GPU. `LOCAL_RANK` counts on its node, as GPUs do; `RANK` does not.",
 )
 RANK_ERRORS = {
     "process group has not been initialized": Mistake(
@@ -25,8 +31,12 @@ RANK_ERRORS = {
         "a rank waits for ever",
         "Every rank must make the same collective calls, in the same order.",
     ),
-    "same device": WRONG_GPU,
+    "same device|invalid device ordinal": WRONG_GPU,
 }
+DRIFT = Mistake(
+    "ranks drift apart", "Gradients are averaged only when forward goes through the DDP wrapper."
+)
+rank_exercise = functools.partial(Exercise, kind="ddp", errors=RANK_ERRORS)
 
 
 @dataclass(frozen=True)
@@ -35,6 +45,7 @@ class Training:
 
     state: dict[str, Tensor]
     calls: list[tuple[int, int]]
+    used_ddp: bool
 
 
 def in_group(function: Callable[..., Any], *args: Any) -> Any:
@@ -48,6 +59,62 @@ def in_group(function: Callable[..., Any], *args: Any) -> Any:
             dist.destroy_process_group()
 
 
+def on_ranks(t: Trial, function: Callable[..., Any], *args: Any) -> list[Any]:
+    return t.launch(in_group, function, *args)
+
+
+def mine(values: Any) -> Any:
+    """In a rank: its own entry."""
+    return values[dist.get_rank()]
+
+
+def my_rows(batch: Tensor) -> Tensor:
+    """In a rank: its equal share of a batch, on its GPU."""
+    return mine(batch.chunk(dist.get_world_size())).cuda()
+
+
+@contextlib.contextmanager
+def collectives_made() -> Iterator[list[Collective]]:
+    """In a rank: lists the collectives of a block, those that torch makes included."""
+    made: list[Collective] = []
+    job.listeners.append(lambda call, exchange: made.append(call))
+    try:
+        yield made
+    finally:
+        job.listeners.pop()
+
+
+def gradients_of(model: nn.Module) -> dict[str, Any]:
+    return {
+        f"the gradient of {name}": p.grad for name, p in model.named_parameters() if p.requires_grad
+    }
+
+
+def sgd_step(model: nn.Module, loss: Tensor, lr: float = 0.1) -> None:
+    """For the one-device twin."""
+    model.zero_grad()
+    loss.backward()
+    torch.optim.SGD(model.parameters(), lr).step()
+
+
+def require_on_all(
+    t: Trial,
+    ranks: list[Mapping[str, Any]],
+    expected: Mapping[str, Any],
+    known: Mapping[Mistake, Mapping[str, Any]] | None = None,
+    apart: Mistake = DRIFT,
+    otherwise: Mistake | None = None,
+) -> None:
+    """Every rank has these named tensors. `known` holds what the usual mistakes would give."""
+    for name, value in expected.items():
+        found = [rank[name] for rank in ranks]
+        t.require(all(isinstance(each, Tensor) for each in found), f"{name} was missing")
+        agree = all(is_close(each, found[0]) for each in found)
+        t.require(agree, f"the ranks disagreed about {name}", apart)
+        near = {mistake: values[name] for mistake, values in (known or {}).items()}
+        t.close(name, found[0], value, near, otherwise=otherwise)
+
+
 def trained(train: Callable[..., Any], model: nn.Module, *args: Any) -> Training:
     """In a rank: let `train` train the model in place, and note what it was given."""
     calls = []
@@ -57,8 +124,12 @@ def trained(train: Callable[..., Any], model: nn.Module, *args: Any) -> Training
         calls.append((x.get_device(), len(x)))
 
     model.register_forward_pre_hook(note, with_kwargs=True)
-    train(model, *args)
-    return Training({name: value.cpu() for name, value in model.state_dict().items()}, calls)
+    with collectives_made() as made:
+        train(model, *args)
+    used_ddp = any(call.purpose.startswith("DDP's backward") for call in made)
+    return Training(
+        {name: value.cpu() for name, value in model.state_dict().items()}, calls, used_ddp
+    )
 
 
 def require_trained_alike(
@@ -69,12 +140,7 @@ def require_trained_alike(
     for rank, training in enumerate(ranks):
         t.require(training.calls, f"rank {rank} never called the model")
         gpu, count = training.calls[0]
-        t.equal(
-            f"rank {rank}'s device", "cpu" if gpu < 0 else f"cuda:{gpu}", f"cuda:{rank}", WRONG_GPU
-        )
+        own = f"cuda:{rank % (t.gpus // t.case.nodes)}"
+        t.equal(f"rank {rank}'s device", "cpu" if gpu < 0 else f"cuda:{gpu}", own, WRONG_GPU)
         t.equal(f"the number of rows on rank {rank}", count, rows // t.gpus, whole)
-    advice = "Gradients are averaged only when the forward pass goes through the DDP wrapper."
-    for name, expected in twin.state_dict().items():
-        agree = all(is_close(rank.state[name], ranks[0].state[name]) for rank in ranks)
-        t.require(agree, f"the ranks disagreed about {name}", Mistake("ranks drift apart", advice))
-        t.close(name, ranks[0].state[name], expected, otherwise=otherwise)
+    require_on_all(t, [rank.state for rank in ranks], twin.state_dict(), otherwise=otherwise)

@@ -9,8 +9,11 @@ from torch import Tensor, nn
 
 from dp_lessons.exercises.verdict import Case, Failure, Mistake
 from dp_lessons.exercises.watching import ReplicaForward, Watch
+from dp_lessons.gpus import launch
 from dp_lessons.introspect.values import tensors_in
-from dp_lessons.render.wording import clip
+from dp_lessons.render.pictured import Pictured
+from dp_lessons.render.wording import clip, count
+from dp_lessons.tracing import trace_ranks
 
 NOT_PARALLEL = Mistake(
     "avoids DataParallel",
@@ -27,8 +30,10 @@ NO_GRADIENT = Mistake(
 class Trial:
     """One run of one check. Exactly `gpus` GPUs are visible while it lasts."""
 
-    def __init__(self, case: Case) -> None:
-        self.case = case
+    def __init__(self, case: Case, traces_ranks: bool = False) -> None:
+        self.case, self._traces_ranks = case, traces_ranks
+        self.picture: Pictured | None = None  # for `ex.picture()`
+        self._has_ranks = False
         self.gpus, self.rows, self.width = case.gpus, case.rows, case.width
         self.watch = Watch()
         self._doing = ""
@@ -38,6 +43,9 @@ class Trial:
     def context(self) -> str:
         """Where the check has got to, as in "in step 2 on 3 GPUs, with x of shape (8, 4)"."""
         place = "on 1 GPU" if self.gpus == 1 else f"on {self.gpus} GPUs"
+        if self._has_ranks:
+            place = f"on {count(self.gpus, 'rank')}"
+            place += f" over {self.case.nodes} nodes" * (self.case.nodes > 1)
         if "on the CPU" in self._doing:
             place = ""
         return " ".join(filter(None, [self._doing, place])) + self._inputs
@@ -53,6 +61,16 @@ class Trial:
                 for name, value in inputs.items()
             ]
             self._inputs = ", with " + " and ".join(named)
+
+    def launch(self, function: Callable[..., Any], *args: Any) -> list[Any]:
+        """`launch` on this case's ranks and nodes."""
+        self._has_ranks = True
+        if not self._traces_ranks:
+            return launch(function, self.gpus, *args, nodes=self.case.nodes)
+        self.picture = trace = trace_ranks(function, self.gpus, *args, nodes=self.case.nodes)
+        if trace.error:
+            raise trace.error
+        return trace.results
 
     def batch(self, *shape: int) -> Tensor:
         """CPU rows whose mean and spread drift, so that no two shards look alike."""
@@ -72,6 +90,10 @@ class Trial:
     ) -> NoReturn:
         detail = f"{name} was {show(actual)} {self.context}; expected {show(expected)}."
         raise Failure(f"{name} was wrong", detail, mistake)
+
+    def over(self, name: str, actual: Any, most: Any, mistake: Mistake | None = None) -> NoReturn:
+        detail = f"{name} was {actual} {self.context}; it may be at most {most}."
+        raise Failure(f"{name} was too large", detail, mistake)
 
     def equal(self, name: str, actual: Any, expected: Any, mistake: Mistake | None = None) -> None:
         if actual != expected:

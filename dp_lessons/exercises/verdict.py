@@ -1,20 +1,22 @@
 """What goes into a check and what comes out, as plain data."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 Status = Literal["passed", "failed", "not_attempted"]
 
 
 @dataclass(frozen=True)
 class Case:
-    """One setting in which a check tries an answer."""
+    """One setting in which a check tries an answer. With ranks, each has one of the `gpus`."""
 
     gpus: int
     rows: int
     width: int
     seed: int
     hidden: bool = False
+    nodes: int = 1
+    secret: Any = None  # what a hidden case brings along, for a test that asks for it
 
 
 @dataclass(frozen=True)
@@ -45,13 +47,15 @@ class Failure(BaseException):
 class Verdict:
     """The result of checking one answer. True if it passed.
 
-    `feedback` is `message` less anything that would give a hidden case away.
+    `feedback` is `message` less anything that would give a hidden case away. `share` is how
+    much of the points its parts earn.
     """
 
     status: Status
     message: str
     feedback: str
     mistake: str | None = None
+    share: float = 0.0
 
     @property
     def passed(self) -> bool:

@@ -77,18 +77,19 @@ def _pass_on_to_children(patches: Patches) -> None:
     )
 
 
-def use_gpus(n: int = 2, memory: int | str | None = None) -> None:
+def use_gpus(n: int = 2, memory: int | str | None = None, *, simulate: bool = False) -> None:
     """Give the whole process `n` GPUs: real ones if there are that many, else simulated.
 
-    `memory` limits each, in bytes or as a size like "64MiB". Prints one line that says which GPUs
-    it chose. Calling it again is harmless, and may change the number and the limit.
+    `memory` limits each, in bytes or as a size like "64MiB". `simulate` leaves real GPUs unused.
+    Prints one line that says which GPUs it chose. Calling it again is harmless, and may change the
+    number and the limit.
     """
-    print(provide(asked_for(n, memory)))
+    print(provide(asked_for(n, memory), simulate))
 
 
-def provide(hardware: Hardware) -> str:
+def provide(hardware: Hardware, simulate: bool = False) -> str:
     n = hardware.gpus
-    if not wants_real(n):
+    if simulate or not wants_real(n):
         simulate_for_process(hardware)
         return f"Using {n} simulated GPU{'s' * (n > 1)}: real PyTorch, computed on the CPU."
     found = real_gpu_count()

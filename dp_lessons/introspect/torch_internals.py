@@ -1,5 +1,6 @@
 """The private parts of torch that tracing and diagnosis need."""
 
+import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +15,7 @@ __all__ = [
     "NEXT_INDICES",
     "TOTAL_NORM",
     "DispatchMode",
+    "flight_record",
     "hook_tables",
     "in_backward",
     "inner_tensors",
@@ -66,6 +68,11 @@ def hook_tables(module: nn.Module) -> dict[str, dict[int, Any]]:
 def plain_attributes(module: nn.Module) -> dict[str, Any]:
     """What was assigned to `module` without being registered."""
     return {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
+
+
+def flight_record() -> list[dict[str, Any]]:
+    """What torch's flight recorder holds of this rank's collectives over gloo."""
+    return pickle.loads(torch._C._distributed_c10d._dump_fr_trace())["entries"]  # type: ignore[attr-defined]
 
 
 def in_backward() -> bool:

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dp_lessons.exercises import Exercise, Lesson, Mistake, Question, predictions
-from dp_lessons.exercises.ranks import RANK_ERRORS, in_group, require_trained_alike, trained
+from dp_lessons.exercises import Exercise, Lesson, Mistake, Part, Question, predictions
+from dp_lessons.exercises.ranks import RANK_ERRORS, on_ranks, require_trained_alike, trained
 from dp_lessons.exercises.trial import Trial, is_close, layers
-from dp_lessons.gpus import launch
 from dp_lessons.lessons._sensors import InheritedTagger, recordings
 
 __all__ = ["LESSON", "InheritedTagger", "recordings"]
@@ -109,6 +108,34 @@ def _test_repair(make: Any, t: Trial) -> None:
         )
 
 
+_FAULTS = ("gain", "fade", "mean of means", "penalty")
+
+
+def _test_one_repair(fault: str, make: Any, t: Trial) -> None:
+    """A setting in which the other three faults change nothing."""
+    if t.gpus != 2:  # on more, a gain that is cut also drops rows
+        return
+    twin, model = (
+        kind(8, 4 if fault == "fade" else 1).double() for kind in (InheritedTagger, make)
+    )
+    names, expected_names = (sorted(dict(each.named_parameters())) for each in (model, twin))
+    t.equal("the list of parameters", names, expected_names)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            weight.copy_(twin.get_parameter(name))
+    wrapped = nn.DataParallel(model.cuda())
+    for step in range(3):
+        x, labels, gain = recordings(t.rows * t.gpus, t.case.seed + step, steps=24)
+        x, gain = x.double(), gain.double() if fault == "gain" else gain.double().fill_(2)
+        labels = labels if fault == "mean of means" else labels.clamp(min=0)
+        with t.parallel(layers(nn.Conv1d)):
+            loss = model.train().loss(wrapped, x.cuda(), labels.cuda(), gain.cuda())
+        expected = twin.train().loss(twin, x, labels, gain)
+        if fault != "penalty" and is_close(loss, expected - twin.penalty(), 1e-7):
+            continue
+        t.close("the loss", loss, expected, tolerance=1e-7)
+
+
 @torch.no_grad()
 def _near_misses(
     twin: InheritedTagger, x: Tensor, labels: Tensor, gain: Tensor, gpus: int
@@ -175,7 +202,10 @@ def _test_ddp(train_rank: Callable[..., Any], t: Trial) -> None:
     twin = copy.deepcopy(model)
     for batch in batches:
         _step(twin, twin.loss(twin, *batch))
-    ranks = launch(in_group, t.gpus, trained, train_rank, model, batches)
+    ranks = on_ranks(t, trained, train_rank, model, batches)
+    advice = "Wrap the model in DistributedDataParallel, and pass the wrapper to `loss` as `run`."
+    used = all(rank.used_ddp for rank in ranks)
+    t.require(used, "DDP averaged no gradients", Mistake("no DDP", advice))
     advice = (
         "The ranks agree with each other, but not with one device. DDP gives each rank an equal "
         "say. Do they have equally many real tokens, and did each get all of `gain`?"
@@ -217,6 +247,7 @@ LESSON = Lesson(
             points=8,
             minutes=20,
             test=_test_repair,
+            pieces=tuple(Part(fault, partial(_test_one_repair, fault)) for fault in _FAULTS),
             hints=(
                 "`loss` runs once, on your own module, outside the replicas. What could move "
                 "there?",

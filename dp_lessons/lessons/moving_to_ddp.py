@@ -14,7 +14,13 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from dp_lessons.exercises import Exercise, Lesson, Mistake, Question, predictions, raises
-from dp_lessons.exercises.ranks import RANK_ERRORS, in_group, require_trained_alike, trained
+from dp_lessons.exercises.ranks import (
+    RANK_ERRORS,
+    in_group,
+    on_ranks,
+    require_trained_alike,
+    trained,
+)
 from dp_lessons.exercises.trial import Trial
 from dp_lessons.gpus import launch
 from dp_lessons.lessons.keyerror_on_replicate import ForumNet, TwoPart
@@ -58,15 +64,15 @@ def _test_port(train: Any, t: Trial) -> None:
         slopes = torch.autograd.grad((twin(x) - y).square().mean(), list(twin.parameters()))
         for weight, slope in zip(twin.parameters(), slopes, strict=True):
             weight.detach().sub_(0.1 * slope)
-    require_trained_alike(t, launch(trained, t.gpus, train, model, batches), twin, t.rows)
+    require_trained_alike(t, t.launch(trained, train, model, batches), twin, t.rows)
 
 
 def _test_sampler(epochs_of: Any, t: Trial) -> None:
     size, batch_size = 12 * t.gpus, t.width + 2
     t.now(**{"len(dataset)": size, "batch_size": batch_size})
-    ranks = launch(in_group, t.gpus, _as_lists, epochs_of, list(range(size)), batch_size)
+    ranks = on_ranks(t, _as_lists, epochs_of, list(range(size)), batch_size)
     t.equal("the number of epochs", [len(rank) for rank in ranks], [3] * t.gpus)
-    orders = []
+    orders, shares = [], set()
     for epoch in zip(*ranks, strict=True):
         sizes = [len(part) for part in torch.arange(12).split(batch_size)]
         seen = [item for batches in epoch for batch in batches for item in batch]
@@ -80,9 +86,13 @@ def _test_sampler(epochs_of: Any, t: Trial) -> None:
         for batches in epoch:
             t.equal("a rank's batch sizes", [len(batch) for batch in batches], sizes)
         orders.append(seen)
+        shares.add(frozenset(item for batch in epoch[0] for item in batch))
     advice = "The sampler's shuffle is seeded with the epoch, and nobody has told it the epoch."
     fresh = all(a != b for a, b in itertools.combinations(orders, 2))
     t.require(fresh, "two epochs had the same order", Mistake("no set_epoch", advice))
+    advice = "Shuffle the whole dataset for each epoch, and share it out afterwards."
+    same = "rank 0 had the same items in every epoch"
+    t.require(t.gpus == 1 or len(shares) > 1, same, Mistake("a fixed subset", advice))
 
 
 def _as_lists(epochs_of: Callable[..., Any], dataset: list[int], batch_size: int) -> list[Any]:
@@ -94,8 +104,8 @@ def _as_lists(epochs_of: Callable[..., Any], dataset: list[int], batch_size: int
 def _test_metrics(accuracy: Any, t: Trial) -> None:
     # Rank 0 has many rows and gets most right; the others have few and get one.
     counts = [(t.rows, t.rows - 1)] + [(2 + rank, 1) for rank in range(1, t.gpus)]
-    settings = [counts, [*counts[:-1], (0, 0)]]
-    results = launch(in_group, t.gpus, _accuracies, accuracy, settings)
+    settings = [counts, [*counts[:-1], (0, 0)]][: t.gpus]
+    results = on_ranks(t, _accuracies, accuracy, settings)
     for number, setting in enumerate(settings):
         t.now(**{"(rows, correct) by rank": setting})
         rows, correct = torch.tensor(setting, dtype=torch.float32).T
@@ -125,6 +135,14 @@ def _on_cluster(name: str) -> int:
     _, local_rank = me = (1, 2)
     values = {"RANK": processes.index(me), "LOCAL_RANK": local_rank, "WORLD_SIZE": len(processes)}
     return {**values, "GPU": local_rank, "rows": 32 * len(processes)}[name]
+
+
+def _as_text(number: int) -> list[str]:
+    return [str(number)]  # as the environment has it
+
+
+def _as_device(gpu: int) -> list[str]:
+    return [str(gpu), f"cuda:{gpu}", f"gpu {gpu}"]
 
 
 _NO_REPLICAS = "Does this bug need a replica, or scatter? DDP has neither."
@@ -210,7 +228,11 @@ LESSON = Lesson(
             minutes=3,
             test=predictions(
                 {
-                    key: Question(partial(_on_cluster, name), nudge)
+                    key: Question(
+                        partial(_on_cluster, name),
+                        nudge,
+                        also=_as_device if name == "GPU" else _as_text,
+                    )
                     for key, name, nudge in [
                         ("WORLD_SIZE", "WORLD_SIZE", "Count the processes on all the nodes."),
                         ("RANK", "RANK", "Ranks start at 0 and run on from node to node."),

@@ -45,7 +45,8 @@ DROPS_ROWS = Mistake(
     "Is a number of GPUs written into your code?",
 )
 OWN_LAYER = Mistake(
-    "uses its own layer", "Other weights gave the same output. Use those passed in, not `self.fc`."
+    "uses its own layer",
+    "Other weights gave the same output. Use those passed in, and no layer's own.",
 )
 NOT_MOVED = Mistake(
     "not moved to the replica",
@@ -113,6 +114,10 @@ def _test_gradients(whole: Any, t: Trial) -> None:
         value = {"layers": [kind([w1, b1]), kind([w2, b2])], "scale": scale, "gain": 2}
         nested = whole(value).to(torch.device("cpu"))["layers"][0]
         t.equal("the type of a moved container", type(nested), kind)
+    layer = nn.Linear(1, 1).cuda()
+    advice = "`Module.to` moves a module in place, under the other replicas. Move tensors only."
+    left_alone = whole([layer]).to(torch.device("cpu"))[0] is layer and layer.weight.is_cuda
+    t.require(left_alone, "`to` changed what is not a tensor", Mistake("moves modules", advice))
     out = t.call(_Unpacker(), x, whole(value))
 
     w1, b1, w2, b2, scale = (value.requires_grad_() for value in twins.values())

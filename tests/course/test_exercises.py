@@ -62,10 +62,10 @@ def test_junk_fails_without_raising(item, junk):
 
 def test_the_course_is_whole():
     lessons = all_lessons()
-    assert [int(lesson.name[:2]) for lesson in lessons] == list(range(11))
-    assert len({item.id for item in EXERCISES}) == len(EXERCISES) >= 40
+    assert [int(lesson.name[:2]) for lesson in lessons] == list(range(19))
+    assert len({item.id for item in EXERCISES}) == len(EXERCISES) >= 78
     for lesson in lessons:
-        assert len(lesson.exercises) >= 3
+        assert len(lesson.exercises) >= (2 if lesson is lessons[-1] else 3 + (lesson.name > "11"))
         for item in lesson.exercises:
             assert item.id.startswith(f"{lesson.slug}/")
             assert len(item.hints) in (2, 3)

@@ -26,7 +26,7 @@ ADVICE = {
     "'DistributedDataParallel' object has no attribute": "Look for it on `model.module`.",
     "modified by an inplace operation": "If two forwards come before one backward, DDP's second "
     "overwrites the buffers that the first saved. Join the inputs, or pass "
-    "`broadcast_buffers=False`.",
+    "`forward_sync_buffers=False` (in older torch, `broadcast_buffers=False`).",
     "mixed torch.Tensor and DTensor": "Outside its own forward, a sharded module's weights are "
     "DTensors. Call the module itself, or use `full_tensor()`.",
     "same device": "Put the model and its data on the rank's own GPU, `LOCAL_RANK`.",

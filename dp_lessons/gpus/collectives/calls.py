@@ -35,6 +35,11 @@ class Collective:
     def key(self) -> tuple[str, int]:
         return self.channel, self.number
 
+    @property
+    def numbers(self) -> int:
+        """How many it carries from its rank to any one member."""
+        return max((sum(map(math.prod, shapes)) for shapes in self.sends), default=0)
+
 
 def fit(sent: list[Shape], expected: list[Shape]) -> bool:
     """Flat memory fits any shape of its size. Rows of another width would be misread."""

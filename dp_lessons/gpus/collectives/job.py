@@ -85,6 +85,13 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget)
 
 
+def stop_checking() -> None:
+    """Leave this rank's gloo groups to gloo, so that torch's own tools see a hang."""
+    job.groups = {
+        name: each for name, each in job.groups.items() if "nccl" in each.backends.values()
+    }
+
+
 def use_communicator(call: Collective, group: Group) -> None:
     """NCCL builds a communicator, together with the other members, for each new device."""
     if call.device not in group.devices:

@@ -81,7 +81,9 @@ class _Drawing:
             self.band(number, band)
         for index in range(len(self.chart.lanes)):
             self.canvas.box((self.start(index), top, self.lane, self.y - top), LANE, layer=0)
-        return self.canvas.figure(self.y + MARGIN, PAPER)
+        return self.canvas.figure(
+            self.y + MARGIN, PAPER, " ".join([f"{self.chart.title}.", *self.chart.faults])
+        )
 
     def start(self, lane: int) -> float:
         return self.left + lane * (self.lane + GAP)

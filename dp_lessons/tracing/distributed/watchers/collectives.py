@@ -44,6 +44,7 @@ class Collectives:
             members=call.members,
             key=[call.channel, watch.calls[call.channel]],
             gpu=call.device,
+            numbers=call.numbers,
         )
         watch.calls[call.channel] += 1
         watch.members[call.channel] = call.members
