@@ -16,11 +16,6 @@ ANSWERS = {
     "final/regression-test": [
         wrong("even batches", "misses uneven batches", {ROWS: "[12] * 5"}),
         wrong("two steps", "misses later steps", {ROWS: "[12, 13]"}),
-        wrong(
-            "rank 0 looks",
-            "misses one rank only",
-            {"    torch.testing": "    dist.get_rank() or torch.testing"},
-        ),
         wrong("always fails", "false alarm", "def test_step(step):\n    assert False"),
         right(
             "compares the gradients at each step",

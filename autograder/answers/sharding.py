@@ -62,7 +62,7 @@ ANSWERS = {
             "a copy for the head",
             "splits the tie",
             {
-                "    for layer": "    model.head.weight = nn.Parameter(model.embed.weight.clone())\n"
+                "    for layer": "    model.head.weight = nn.Parameter(model.embed.weight + 0)\n"
                 "    for layer"
             },
             starter=True,

@@ -79,8 +79,8 @@ dp_lessons.trace(wrapped, x)
 
 # %% [markdown]
 # `replicate` goes over your model twice. First it calls `parameters()` on the module you wrapped,
-# and copies what that yields to every GPU. Then it goes through what each submodule has registered, and
-# looks up the copy of each parameter. The frozen ones are registered, and were never copied.
+# and copies what that yields to every GPU. Then it goes through what each submodule has registered,
+# and looks up the copy of each parameter. The frozen ones are registered, and were never copied.
 
 # %% [markdown] task="keyerror-on-replicate/when"
 # `ForumNet` is wrapped and called in four more settings. For each, say `"runs"` or `"KeyError"`.

@@ -8,8 +8,8 @@
 # A popular trick hangs the fast weight on the slow one, as `weight.fast`. Someone tried it on two
 # GPUs, and their thread never got a working answer. You are going to write one.
 #
-# **You will be able to** say what a replica's weights are, run a model with other weights on several
-# GPUs, and differentiate through a gradient step.
+# **You will be able to** say what a replica's weights are, run a model with other weights on
+# several GPUs, and differentiate through a gradient step.
 
 # %% role="setup"
 import dp_lessons
@@ -185,8 +185,8 @@ diagram(
 )
 
 # %% [markdown]
-# Here is the trap. Without the dashed arrow, the **loss** is exactly the same, and only its gradient
-# differs. That version is called *first order*.
+# Here is the trap. Without the dashed arrow, the **loss** is exactly the same, and only its
+# gradient differs. That version is called *first order*.
 
 # %% [markdown] task="tensor-vs-parameter/maml"
 # This version uses one GPU, and is first order. Make both the support and the query pass run in
@@ -258,10 +258,10 @@ dp_lessons.diagnose(layer, (x,))
 # ## Remember
 #
 # In training, a replica's weights are **plain tensors**, fresh from a differentiable copy: no
-# attributes of yours, and nothing in `parameters()`. To run with other weights, pass them in a way that
-# keeps gradients (buffers, arguments or `functional_call`), and compare the **gradients**, not only
-# the loss. DDP does not support `torch.autograd.grad`: [lesson 13](13_silent_drift.ipynb) has MAML
-# on several ranks.
+# attributes of yours, and nothing in `parameters()`. To run with other weights, pass them in a way
+# that keeps gradients (buffers, arguments or `functional_call`), and compare the **gradients**, not
+# only the loss. DDP does not support `torch.autograd.grad`: [lesson 13](13_silent_drift.ipynb) has
+# MAML on several ranks.
 #
 # ## Sources
 #

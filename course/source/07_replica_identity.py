@@ -4,8 +4,8 @@
 # One day in 2020, PyTorch 1.5 came out, and widely used language models began to fail on several
 # GPUs with a bare `StopIteration`. The line at fault was an idiom that everybody uses.
 #
-# **You will be able to** tell whether an expression in `forward` reaches the replica or the original,
-# and collect results from hooks that run in several threads.
+# **You will be able to** tell whether an expression in `forward` reaches the replica or the
+# original, and collect results from hooks that run in several threads.
 
 # %% role="setup"
 import dp_lessons

@@ -4,8 +4,8 @@
 # Every model in this lesson is sound. The bugs are in the code around it, which forgets two things:
 # the wrapper is not your model, and it has a fixed idea of where your batch is.
 #
-# **You will be able to** save, load and call a wrapped model, choose its GPUs, and pass it sequences
-# and lists.
+# **You will be able to** save, load and call a wrapped model, choose its GPUs, and pass it
+# sequences and lists.
 
 # %% role="setup"
 import dp_lessons

@@ -187,9 +187,9 @@ except NotImplementedError:
 # **Predict:** had your colleague used DDP, how many of the faults would there have been?
 #
 # One. Under DDP nothing is scattered and there are no replicas. But DDP averages the ranks'
-# gradients with **equal weights**, and the ranks hold different numbers of real tokens. If this rank
-# has `mine` of the batch's `total` tokens, its mean loss should count for `mine / total`, and DDP
-# gives it `1 / ranks`. So multiply it by
+# gradients with **equal weights**, and the ranks hold different numbers of real tokens. If this
+# rank has `mine` of the batch's `total` tokens, its mean loss should count for `mine / total`, and
+# DDP gives it `1 / ranks`. So multiply it by
 #
 # ```
 # ranks * mine / total

@@ -228,7 +228,8 @@ ring
 #
 # DDP **broadcasts once**, and then **averages gradients in hooks**, a bucket at a time. It never
 # compares the weights again. So each of its failures is of one of two kinds: the ranks' calls do
-# not match, and they hang (lesson 12); or something gets past the hooks, and they drift (lesson 13).
+# not match, and they hang (lesson 12); or something gets past the hooks, and they drift (lesson
+# 13).
 #
 # ## Sources
 #

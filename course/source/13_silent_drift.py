@@ -190,11 +190,11 @@ def end_of_epoch(scheduler, losses):
 # %% [markdown]
 # ## What became of MAML
 #
-# Lesson 05's error is gone under DDP: your module is itself, and `weight.fast` stays. But MAML takes
-# its inner step with `torch.autograd.grad`, which returns gradients and never puts them in `.grad`.
-# DDP's hooks do not see them, and its documentation says that it does not support this. The inner
-# step *should* stay local, since each rank adapts to its own task. Only the outer gradient is to be
-# averaged.
+# Lesson 05's error is gone under DDP: your module is itself, and `weight.fast` stays. But MAML
+# takes its inner step with `torch.autograd.grad`, which returns gradients and never puts them in
+# `.grad`. DDP's hooks do not see them, and its documentation says that it does not support this.
+# The inner step *should* stay local, since each rank adapts to its own task. Only the outer
+# gradient is to be averaged.
 
 # %% [markdown] task="silent-drift/maml"
 # Each rank has its own task, as `(x, y)` pairs, and an equal copy of `model` with no gradients yet.

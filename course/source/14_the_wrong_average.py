@@ -33,8 +33,8 @@ from dp_lessons.lessons._jobs import join, small_net
 # ## The symptom
 #
 # `backward` **adds** to `.grad`. So a batch that is too large for memory can go through in
-# *micro-batches*, with one optimizer step at the end. This is the usual recipe, for a language model
-# whose targets are padded with `-100`:
+# *micro-batches*, with one optimizer step at the end. This is the usual recipe, for a language
+# model whose targets are padded with `-100`:
 
 
 # %%
@@ -169,8 +169,8 @@ def clipped_step(model, optimizer, micro_batches, max_norm):
 # %% [markdown]
 # ## Rows that need each other
 #
-# In lesson 06's contrastive loss, each row has to find its partner among **all** rows. DataParallel's
-# gather was differentiable. **Predict:** is `dist.all_gather`?
+# In lesson 06's contrastive loss, each row has to find its partner among **all** rows.
+# DataParallel's gather was differentiable. **Predict:** is `dist.all_gather`?
 
 
 # %%

@@ -219,8 +219,8 @@ show_restart(WeightsOnly)
 # %% [markdown]
 # A checkpoint has to hold **everything that the next step reads**. Some of that is equal on all
 # ranks, and some is each rank's own. `torch.cuda.get_rng_state()` and `set_rng_state` save and
-# restore the generator of this rank's GPU. `dist.all_gather_object(results, value)` is an all-gather
-# for any Python value, into a list with one place for each rank.
+# restore the generator of this rank's GPU. `dist.all_gather_object(results, value)` is an
+# all-gather for any Python value, into a list with one place for each rank.
 #
 # Jobs are also killed *while* they save. Renaming a file, with `os.replace`, either happens or does
 # not. Writing one can stop halfway.

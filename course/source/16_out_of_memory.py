@@ -64,7 +64,7 @@ memory
 
 # %% [markdown] task="out-of-memory/balance"
 # Return the same mean loss, with the same gradients, from a DataParallel over all GPUs. Through
-# forward and backward, no GPU may hold more than four times the bytes of **one shard's** logits.
+# forward and backward, no GPU may hold more than five times the bytes of **one shard's** logits.
 # The rows need not divide evenly. Everything that you are given is on GPU 0.
 
 

@@ -99,8 +99,8 @@ def prepare(model):
 
 
 # %% [markdown]
-# One step after *your* `prepare`: first its collectives, and then rank 0's memory. With one unit for
-# each layer, the weights are gathered and freed a layer at a time.
+# One step after *your* `prepare`: first its collectives, and then rank 0's memory. With one unit
+# for each layer, the weights are gathered and freed a layer at a time.
 
 # %%
 dp_lessons.trace_ranks(job, 2, prepare, 1)

@@ -117,7 +117,8 @@ def whole_run(kind):
 
 
 # %% [markdown] task="final/repair"
-# Override whatever you need, and keep the constructor's arguments. On any number of ranks and nodes:
+# Override whatever you need, and keep the constructor's arguments. On any number of ranks and
+# nodes:
 #
 # - `step(batch)` is given this rank's rows. It makes the step that `on_one_device` makes on all the
 #   ranks' rows together, with the gradient clipped to `max_norm`.
@@ -161,8 +162,8 @@ compare(Job)
 # %% [markdown] task="final/regression-test"
 # Write its test, which runs in every rank with the group joined. For a sound `step` it must raise
 # nothing. For a faulty one it must raise `AssertionError` on at least one rank. You are not shown
-# the faults. Each changes some gradients, of weights or of biases, by a tenth or more. Each of these
-# kinds earns 2 points:
+# the faults. Each changes some gradients, of weights or of biases, by a tenth or more. Each of
+# these kinds earns 2 points:
 #
 # - wrong on **all ranks alike**;
 # - wrong on **one rank only**;

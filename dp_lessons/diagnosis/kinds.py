@@ -194,8 +194,9 @@ _TABLE = (
          "rank 0. Wrap again after replacing a layer."),
     Kind("changed-outside-step", "error", _DRIFT,
          "The ranks' weights drift apart, because they are changed outside the optimizer",
-         "Make the same change on every rank: load a checkpoint on all of them, or broadcast the "
-         "weights afterwards. DDP copies weights only as it is built."),
+         "Make the same change on every rank: initialise before wrapping, load a checkpoint on "
+         "all of them, or broadcast the weights afterwards. "
+         "DDP copies weights only as it is built."),
     Kind("stepped-differently", "error", _DRIFT,
          "The ranks' weights drift apart, because their optimizers step differently",
          "Give every rank's optimizer the same settings and state, and the same random numbers."),

@@ -20,7 +20,7 @@ VISIBLE_CASES: dict[ExerciseKind, tuple[Case, ...]] = {
 Test = Callable[[Any, Trial], None]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Part:
     """A part of an exercise that can be right while others are wrong."""
 

@@ -62,7 +62,7 @@ def is_starter(source: str, name: str, answer: Any) -> bool:
 
 def _functions(value: Any) -> list[Any]:
     members = vars(value).values() if isinstance(value, type) else [value]
-    return [member for member in members if inspect.isfunction(member)]
+    return [inspect.unwrap(member) for member in members if inspect.isfunction(member)]
 
 
 def _shape(value: Any) -> list[Any]:

@@ -145,6 +145,8 @@ class _Killed(BaseException):
 
 
 def _save_half(value: Any, file: Any, *args: Any, **kwargs: Any) -> None:
+    if isinstance(file, io.BytesIO):  # as when a tensor is pickled
+        return torch.serialization.save(value, file, *args, **kwargs)
     torch.serialization.save(value, whole := io.BytesIO())
     half = whole.getvalue()[: whole.tell() // 2]
     if isinstance(file, (str, os.PathLike)):
@@ -170,13 +172,15 @@ def _first_life(
     training.save(path)
     training.step()
     dist.barrier()
-    torch.save = _save_half  # type: ignore[assignment]  # this process ends here
+    torch.save = _save_half  # type: ignore[assignment]
     try:
         training.save(path)
     except _Killed:
         return expected, True
     except CollectiveError:
         pass  # it waited for the rank that was killed
+    finally:
+        torch.save = torch.serialization.save
     return expected, False
 
 
@@ -194,15 +198,19 @@ def _test_resume(make: Any, t: Trial) -> None:
         expected, killed = zip(
             *on_ranks(t, _first_life, make, dropout_net(t.width), data, path, steps), strict=True
         )
-        t.require(any(killed), "`torch.save` was not called")
+        t.require(any(killed), "`torch.save` was not given a file")
         t.now(
-            f"after a save at step {steps} (an epoch has 3), a kill during the next save, and a restart,"
+            f"after a save at step {steps} (an epoch has 3), a kill during the next save, and a "
+            "restart,"
         )
         done, states = zip(
             *on_ranks(t, _second_life, make, dropout_net(t.width), data, path), strict=True
         )
     t.equal("`steps_done` on each rank", list(done), [steps] * t.gpus)
-    advice = "The next steps depend on the weights, the momentum, the place in the data, and each rank's own GPU generator."
+    advice = (
+        "The next steps depend on the weights, the momentum, the place in the data, and each "
+        "rank's own GPU generator."
+    )
     lost = Mistake("state is missing", advice)
     require_on_all(t, list(states), expected[0], apart=lost, otherwise=lost)
 
@@ -265,7 +273,8 @@ LESSON = Lesson(
             },
             hints=(
                 "Go through `Training.step`, and list everything that it reads.",
-                "Each rank has its own `torch.cuda.get_rng_state()`. `dist.all_gather_object` brings "
+                "Each rank has its own `torch.cuda.get_rng_state()`. `dist.all_gather_object` "
+                "brings "
                 "them to rank 0.",
                 "To find your place in the data, take `steps_done` batches and throw them away.",
             ),

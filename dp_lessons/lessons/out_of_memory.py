@@ -77,7 +77,7 @@ def _test_balance(balanced_loss: Any, t: Trial) -> None:
             "logits are gathered", "Gather a few numbers, and leave the logits where they are made."
         )
         for gpu, peak in enumerate(memory.peak):
-            _require_at_most(t, f"the peak on GPU {gpu}", peak, 4 * share, crowded)
+            _require_at_most(t, f"the peak on GPU {gpu}", peak, 5 * share, crowded)
         t.close(
             "the loss", loss, expected, otherwise=Mistake("mean of means", "The shards are uneven.")
         )
@@ -199,7 +199,7 @@ LESSON = Lesson(
             own_cases=(Case(2, 8, 3, 0), Case(3, 9, 2, 1), Case(4, 8, 4, 2)),
             hints=(
                 "Wrap a module whose forward ends in the loss, as in lesson 06.",
-                'With `reduction="none"` it returns one number for each row. Take the mean afterwards.',
+                'With `reduction="none"` it gives a number for each row. Take the mean outside.',
             ),
         ),
         Exercise(

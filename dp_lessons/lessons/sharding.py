@@ -287,7 +287,8 @@ LESSON = Lesson(
             test=_test_mlp,
             hints=(
                 "Write two Functions, as in lesson 14. Each all-reduces in one direction only.",
-                "Around the input: nothing in forward, a sum in backward. Around the output: a sum in "
+                "Around the input: nothing in forward, a sum in backward. Around the output: a "
+                "sum in "
                 "forward, nothing in backward.",
                 "`all_reduce` works in place, so give it a clone.",
             ),

@@ -112,7 +112,10 @@ def _test_thaw(fine_tune: Any, t: Trial) -> None:
     apart = Mistake(
         "thawed behind DDP's back", "The wrapper watches what was trainable as it was built."
     )
-    advice = "The ranks agree, but not with one device. Is the momentum kept, and the backbone still until the thaw?"
+    advice = (
+        "The ranks agree, but not with one device. Is the momentum kept, and the backbone still "
+        "until the thaw?"
+    )
     require_on_all(
         t, states, model.state_dict(), apart=apart, otherwise=Mistake("trains differently", advice)
     )
@@ -217,7 +220,8 @@ LESSON = Lesson(
             test=_test_in_sync,
             hints=(
                 "Broadcast a copy of rank 0's parameter, and compare it with `torch.equal`.",
-                "Rank 0 always equals itself. All-reduce the results, so that it hears of a difference.",
+                "Rank 0 always equals itself. All-reduce the results, so that it hears of a "
+                "difference.",
             ),
         ),
         rank_exercise(
@@ -229,7 +233,8 @@ LESSON = Lesson(
             test=_test_thaw,
             hints=(
                 "When does DDP look at `requires_grad`?",
-                "Build a new wrapper after the thaw. The optimizer holds the same parameters, so it can stay.",
+                "Build a new wrapper after the thaw. The optimizer holds the same parameters, so "
+                "it can stay.",
             ),
         ),
         rank_exercise(

@@ -105,7 +105,8 @@ def _test_clip(step: Any, t: Trial) -> None:
 
 
 def _run_pairs(pair_loss: Callable[..., Any], encoder: nn.Module, a: Tensor, b: Tensor) -> Any:
-    features = DistributedDataParallel(encoder.cuda())(torch.cat([my_rows(a), my_rows(b)]))
+    wrapped = DistributedDataParallel(encoder.cuda())
+    features = wrapped(torch.cat([my_rows(a), my_rows(b)]))
     pair_loss(*features.chunk(2)).backward()
     return gradients_of(encoder)
 
@@ -178,7 +179,8 @@ LESSON = Lesson(
             test=_test_pairs,
             hints=(
                 "Write a Function like `Double`. Its forward gathers and joins the ranks' rows.",
-                "Its backward gets a gradient for all rows. Every rank has one, so all-reduce a copy, "
+                "Its backward gets a gradient for all rows. Every rank has one, so all-reduce a "
+                "copy, "
                 "and return this rank's rows of it.",
                 "This rank's row `i` is row `rank * len(a) + i` of the gathered tensor.",
             ),

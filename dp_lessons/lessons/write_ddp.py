@@ -182,7 +182,8 @@ LESSON = Lesson(
             test=_test_hooks,
             hints=(
                 "The hook is given the parameter. Work on its `.grad`, in place.",
-                "A frozen parameter cannot have a hook. And `all_reduce` adds, where you want the mean.",
+                "A frozen parameter cannot have a hook. And `all_reduce` adds, where you want "
+                "the mean.",
             ),
         ),
         rank_exercise(
@@ -193,8 +194,10 @@ LESSON = Lesson(
             minutes=10,
             test=_test_buckets,
             hints=(
-                "First sort the gradients into lists. Start a new list when the next would not fit.",
-                "For each list: flatten, `torch.cat`, all-reduce, divide, `split`, and `copy_` back.",
+                "First sort the gradients into lists. Start a new list when the next would not "
+                "fit.",
+                "For each list: flatten, `torch.cat`, all-reduce, divide, `split`, and `copy_` "
+                "back.",
             ),
         ),
         rank_exercise(
@@ -206,7 +209,8 @@ LESSON = Lesson(
             test=_test_ring,
             hints=(
                 "`tensor.tensor_split(n)` gives exactly `n` views, even if some are empty.",
-                "In step `s` of the first half, send chunk `(rank - s) % n`, and add what arrives to "
+                "In step `s` of the first half, send chunk `(rank - s) % n`, and add what "
+                "arrives to "
                 "chunk `(rank - s - 1) % n`.",
                 "The second half goes on counting `s` with the same two formulas. It copies what "
                 "arrives, in place of adding it.",

@@ -13,7 +13,7 @@ def diagram(
     dashed: Sequence[tuple[str, str, str]] = (),
 ) -> None:
     """Show boxes, each a name's (x, y, text) in inches, and arrows, each (from, to, label)."""
-    xs, ys = ([box[axis] for box in boxes.values()] for axis in (0, 1))
+    xs, ys, _ = zip(*boxes.values(), strict=True)
     left, right, low, top = min(xs) - 0.9, max(xs) + 0.9, min(ys) - 0.45, max(ys) + 0.45
     axes = plt.figure(figsize=(right - left, top - low), facecolor=PAPER).add_axes((0, 0, 1, 1))
     axes.set(xlim=(left, right), ylim=(low, top))

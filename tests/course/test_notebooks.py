@@ -1,12 +1,14 @@
 """Every notebook in a real kernel, blank and solved, and the site that is made from them."""
 
 import functools
+import itertools
 import re
 import sys
 
 import pytest
+from bs4 import BeautifulSoup
 
-from autograder.course import learner_notebook, master_notebook, source_folder
+from autograder.course import learner_notebook, master_notebook
 from autograder.course.notebooks import IMPORT_GUARD, start_page
 from autograder.course.site import execute, write_site
 from dp_lessons.lessons import all_lessons
@@ -50,27 +52,68 @@ def test_the_solved_notebook_passes(lesson):
     assert_clean_run(lesson, execute(master_notebook(lesson)), "passed")
 
 
-@with_blanks
-def test_the_index_quotes_messages_that_its_lessons_really_show():
-    index = (source_folder() / "symptoms.md").read_text(encoding="utf-8")
-    rows = re.findall(r"^\| [^|]*?`(.+?)`.*/(\w+)\.ipynb\) \|$", index.split("## It runs")[0], re.M)
-    shown = {lesson.name: text_of(blank(lesson)) for lesson in LESSONS}
-    assert len(rows) >= 15
-    assert [message for message, name in rows if message not in shown[name]] == []
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("site")
+    write_site(folder, {lesson.name: blank(lesson) for lesson in LESSONS})
+    return folder
+
+
+def pages_of(site):
+    return {
+        path.name: BeautifulSoup(path.read_text(encoding="utf-8"), "html.parser")
+        for path in site.glob("*.html")
+    }
+
+
+def section(page, anchor):
+    """The text from a heading to the next of its level."""
+    heading = page.find(id=anchor)
+    end = heading.find_next("h2")
+    following = itertools.takewhile(lambda each: each is not end, heading.next_elements)
+    return " ".join("".join(each for each in following if isinstance(each, str)).split())
 
 
 @with_blanks
-def test_the_site_has_figures_and_working_links_and_no_answers(tmp_path):
-    write_site(tmp_path, {lesson.name: blank(lesson) for lesson in LESSONS})
-    pages = {path.name: path.read_text(encoding="utf-8") for path in tmp_path.iterdir()}
+def test_the_index_links_to_the_section_that_shows_each_message(site):
+    pages, missing = pages_of(site), []
+    rows = [
+        row
+        for table in pages["symptoms.html"].select("table")[:2]
+        for row in table.select("tbody tr")
+    ]
+    assert len(rows) >= 24
+    for row in rows:
+        name, _, anchor = row.select("a")[-1]["href"].partition("#")
+        if (message := row.code.get_text()) not in section(pages[name], anchor):
+            missing.append(message)
+    assert missing == []
+
+
+@with_blanks
+def test_the_site_has_figures_and_working_links_and_no_answers(site):
+    pages = pages_of(site)
     assert len(pages) == len(LESSONS) + 2
-    for page in pages.values():
-        assert set(re.findall(r'<a href="([^"#]+)"', page)) <= set(pages)
-        assert not re.search(r"<script[^>]* src=", page)
-    lost_buffers = re.sub(r"<[^>]+>", "", pages["02_lost_buffers.html"])
+    for name, page in pages.items():
+        for link in page.select("a[href]"):
+            target, _, anchor = link["href"].partition("#")
+            assert (site / (target or name)).exists()
+            assert not anchor or pages[target or name].find(id=anchor), link["href"]
+        for image in page.select("img"):
+            assert image.parent["href"] == image["src"]
+            assert len(image["alt"]) > 15 and "No description" not in image["alt"], image["src"]
+        assert not page.select("script[src]")
+        assert not re.search(r"[Tt]he check\b|ex\.(check|hint)", page.main.get_text()), name
+    lost_buffers = pages["02_lost_buffers.html"].get_text()
     assert "class RunningNorm" in lost_buffers
     assert "self.r_max.add_" not in lost_buffers
-    assert pages["02_lost_buffers.html"].count("data:image/png") >= 3
+    assert all(pages[f"{lesson.name}.html"].select("img") for lesson in LESSONS)
+
+
+@each_lesson
+def test_a_lesson_has_goals_and_sources(lesson):
+    text = "\n".join(cell.source for cell in learner_notebook(lesson).cells)
+    assert "**You will be able to**" in text and "## Sources" in text
 
 
 def test_without_the_package_the_first_cell_says_how_to_install_it(monkeypatch):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from dp_lessons.render.wording import listing
 from dp_lessons.tracing.distributed.log import Event, RankLog, firsts
 from dp_lessons.tracing.distributed.replicas import (
     GRADIENTS_APART,
@@ -41,6 +42,8 @@ def _check_optimizer(
             why = f"Under `join` some ranks ran out of data, so step {event['number']}"
             yield unchecked("weights", f"{why} and later ones were not compared.")
             break
+        if event.get("stale") and event.get("left_out"):
+            break  # the optimizer is disconnected, which has its own finding
         if step.absent:
             if first is None and last and _belong_together(last) and not is_cut_short:
                 first = _skipped(step)
@@ -49,7 +52,10 @@ def _check_optimizer(
             first = _first_difference(logs, step)
             parted = [copies.name for copies in step.copies if copies.has_parted]
         elif parted and _are_averaged_again(step, parted):
-            why = "The ranks' weights part, and the script then averages them, as local SGD does."
+            why = (
+                "The ranks' weights drift apart, and the script then averages them, as local SGD "
+                "does."
+            )
             yield unchecked("weights", f"{why} They were not compared further.")
             return
         last = step
@@ -213,6 +219,10 @@ def _why_not_averaged(
                 "Write the reduced gradient back, for every weight.",
             )
         return why, _history(copies, "made") or noted("made"), fix
+    if len(groups := sorted({entry["part"].removeprefix("ddp ") for entry in copies.entries})) > 1:
+        why = f"DDP averages it only within each of the groups {listing(groups)}."
+        fix = "Give DDP the group of all ranks that hold the same weights and get different data."
+        return why, wrapped, fix
     if _history(copies, "frozen"):
         why = f"It was frozen when the model was wrapped{where(wrapped)}, so DDP does not watch it."
         return why, _history(copies, "thawed") or wrapped, _WRAP_AGAIN

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from typing import Any
 
 from dp_lessons.render.wording import count
@@ -20,6 +20,7 @@ class LoaderPass:
     event: Event = field(default_factory=dict)
     combined: Event = field(default_factory=dict)
     indices: list[Any] = field(default_factory=list)
+    places: list[Any] = field(default_factory=list)  # the same, in the data under any Subset
     rows: list[Any] = field(default_factory=list)  # a digest of each sample, where it is known
 
 
@@ -30,6 +31,7 @@ def _passes(log: RankLog, use: str) -> Iterator[LoaderPass]:
         if event["event"] == "batch":
             indices, rows = event["indices"] or [None] * len(event["rows"]), event["rows"]
             each.indices += indices
+            each.places += event["places"] or indices
             each.rows += rows if len(rows) == len(indices) else [None] * len(indices)
         elif event["event"] == "pass":
             each.event = event
@@ -51,7 +53,7 @@ def _together(logs: list[RankLog], use: str) -> Iterator[list[LoaderPass]]:
 
 
 def check(logs: list[RankLog]) -> Iterator[Marked]:
-    results = [*_same_order(logs), *_evaluations(logs)]
+    results = [*([*_same_order(logs)] or _replayed(logs[0])), *_evaluations(logs)]
     steps = firsts(logs, "step")
     if len(steps) == len(logs) > 1 and _is_data_parallel(steps[0]):
         results += [*_overlap(logs)] or [*_same_inputs(logs)] or [*_same_noise(logs)]
@@ -78,7 +80,7 @@ def _overlap(logs: list[RankLog]) -> Iterator[Marked]:
         first, last = (
             {
                 at if index is None else index: row
-                for at, (index, row) in enumerate(zip(each.indices, each.rows, strict=True))
+                for at, (index, row) in enumerate(zip(each.places, each.rows, strict=True))
             }
             for each in (one, other)
         )
@@ -86,7 +88,7 @@ def _overlap(logs: list[RankLog]) -> Iterator[Marked]:
         same = sum(first[key] is not None and first[key] == last[key] for key in shared)
         is_drawn_with_repeats = len(first) < len(one.indices)
         padding = len(passes) * max(1, len(one.indices) // max(one.event["batches"], 1))
-        is_alike = one.indices == other.indices
+        is_alike = one.places == other.places
         if same < 0.9 * len(shared) or len(set(first.values())) < 2:
             continue  # each rank has a data set of its own, or one synthetic sample
         if (is_alike and one.event["batches"] > 1) or (
@@ -131,10 +133,12 @@ def _same_inputs(logs: list[RankLog]) -> Iterator[Marked]:
 def _same_noise(logs: list[RankLog]) -> Iterator[Marked]:
     """A draw for each of a rank's samples, at one line, that is new each step and alike on all."""
     seen: dict[str, tuple[Event, int]] = {}
-    differs: set[str] = set()
+    differs: set[str] = set()  # each key is a line that draws, and the line that seeded it
     alike: dict[str, tuple[Event, dict[str, Any]]] = {}
     for row in zip(*(log.events("step") for log in logs), strict=False):
-        drawn = [{str(draw["at"]): draw for draw in event["draws"]} for event in row]
+        drawn = [
+            {f"{draw['at']} {draw['seeded']}": draw for draw in event["draws"]} for event in row
+        ]
         for line, draw in drawn[0].items():
             if any(other.get(line, {}).get("digest") != draw["digest"] for other in drawn):
                 differs.add(line)
@@ -144,8 +148,8 @@ def _same_noise(logs: list[RankLog]) -> Iterator[Marked]:
                     alike.setdefault(line, (event, draw))
     for event, draw in (alike[line] for line in alike if line not in differs):
         evidence = (
-            f"At every step, all ranks draw the same random numbers{where(draw['at'])} for their "
-            "different samples, because they have the same seed."
+            f"From step {event['number']}, all ranks draw the same random numbers"
+            f"{where(draw['at'])} for their different samples, because they have the same seed."
         )
         yield found("same-noise", "", evidence, event, draw["seeded"] or draw["at"])
 
@@ -166,6 +170,24 @@ def _same_order(logs: list[RankLog]) -> Iterator[Marked]:
             yield found("same-order", "", evidence, event, fix=fix)
             return
         last = {key: order}
+
+
+def _replayed(log: RankLog) -> Iterator[Marked]:
+    """One shuffled pass, whose batches the steps then get again, as from `itertools.cycle`."""
+    passes = (event for event in log.events("pass") if event["use"] == "training")
+    only = next(passes, None)
+    if next(passes, None) or not only or not (only["shuffled"] is True and only["is_whole"]):
+        return
+    steps = (e for e in log.events("step") if e["n"] > only["began"] and "inputs" in e)
+    length, seen = only["batches"], [*islice(steps, 2 * only["batches"])]
+    inputs = [event["inputs"] for event in seen]
+    if len(set(inputs)) == length > 1 and inputs[:length] == inputs[length:]:
+        evidence = (
+            f"This loader shuffles, but was read only once. The next {length} steps got the same "
+            "batches again, in the same order."
+        )
+        fix = "Start a new pass over the loader for each epoch. `itertools.cycle` keeps the first."
+        yield found("same-order", "", evidence, seen[length], only["at"], fix=fix)
 
 
 def _evaluations(logs: list[RankLog]) -> Iterator[Marked]:

@@ -227,7 +227,21 @@ def _watch(
     return work
 
 
+def _with_native_work(original: Callable[..., None]) -> Callable[..., None]:
+    """Under `join`, DDP's reducer keeps a handle. C++ would not keep its Python half alive."""
+
+    def call(reducer: Any, work: Any, is_unused: bool) -> None:
+        if isinstance(work, CheckedWork) and not is_unused:
+            outputs = work.result()
+            work = work.real or finished(outputs)
+        original(reducer, work, is_unused)
+
+    return call
+
+
 def install(patches: Patches) -> None:
+    hand_over = _with_native_work(dist.Reducer._set_forward_pass_work_handle)
+    patches.replace(dist.Reducer, _set_forward_pass_work_handle=hand_over)
     library = torch.library.Library("c10d", "IMPL")
     patches.on_undo(library._destroy)
     for name in (*EXCHANGES, "recv_any_source_"):

@@ -60,13 +60,16 @@ def uses_join(logs: list[RankLog]) -> bool:
 def compared_steps(logs: list[RankLog], optimizer: str) -> Iterator[ComparedStep]:
     holders = [log for log in logs if next(_steps_of(log, optimizer), None)]
     is_copy: dict[str, bool] = {}
+    same_model: set[str] | None = None
     for row in itertools.zip_longest(*(_steps_of(log, optimizer) for log in holders)):
         absent = [log.rank for log, event in zip(holders, row, strict=True) if event is None]
         step = ComparedStep([event for event in row if event], absent)
+        same_model = _started_alike_in_two_groups(step.events) if same_model is None else same_model
         groups: dict[tuple[str, ...], list[Any]] = defaultdict(list)
         for event in step.events:
             for name, entry in event["weights"].items():
-                groups[name, entry["part"], str(entry["shape"])].append((event["rank"], entry))
+                part = "ddp" if name in same_model else entry["part"]
+                groups[name, part, str(entry["shape"])].append((event["rank"], entry))
         for (name, part, _), held in groups.items():
             if len(held) > 1:
                 copies = Copies(name, *map(list, zip(*held, strict=True)))
@@ -77,6 +80,20 @@ def compared_steps(logs: list[RankLog], optimizer: str) -> Iterator[ComparedStep
                 else:
                     step.unsure.append(name)
         yield step
+
+
+def _started_alike_in_two_groups(events: list[Event]) -> set[str]:
+    """Weights that DDP averages in separate groups, though they are one model and no slices."""
+    if any(event.get("exchanges") for event in events):
+        return set()
+    names = set()
+    for name in events[0]["weights"]:
+        entries = [event["weights"].get(name) for event in events]
+        if all(entry and entry["part"].startswith("ddp") for entry in entries):
+            names.add(name)
+            if gap(entry["before"] for entry in entries):
+                return set()
+    return names if len({str(event["settings"]) for event in events}) == 1 else set()
 
 
 def _is_meant_as_copy(copies: Copies, events: list[Event]) -> bool:

@@ -5,6 +5,7 @@ It asks `torch.cuda` alone, so real and simulated GPUs are watched alike.
 
 import contextlib
 import gc
+import sys
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
@@ -47,16 +48,27 @@ class _MemoryRecorder:
         for gpu in self._gpus:
             torch.cuda.reset_peak_memory_stats(gpu)
 
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        """Replicas that overlap take turns through a trace function. None may with the lock."""
+        with self._lock:
+            tracer = sys.gettrace()
+            sys.settrace(None)
+            try:
+                yield
+            finally:
+                sys.settrace(tracer)
+
     def _note(self, module: nn.Module) -> None:
         self._weights.update(dict.fromkeys(own_weights(module)))
 
     def on_new_layer(self, module: nn.Module, name: str, layer: nn.Module | None) -> None:
         """Replicas are built this way too, and get their weights a moment later."""
-        with self._lock:
+        with self._alone():
             self._new_modules.update(dict.fromkeys([module] if layer is None else [module, layer]))
 
     def before_forward(self, module: nn.Module, args: Any) -> None:
-        with self._lock:
+        with self._alone():
             self._note(module)  # FSDP swaps a layer's weights for its forward
         self.read("forward")
 
@@ -71,7 +83,7 @@ class _MemoryRecorder:
         self.read("step")
 
     def read(self, phase: str, is_last: bool = False) -> None:
-        with self._lock:
+        with self._alone():
             if not self.is_open:
                 return
             while self._new_modules:

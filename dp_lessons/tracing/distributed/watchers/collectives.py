@@ -17,6 +17,7 @@ from dp_lessons.introspect.torch_internals import in_backward, inner_tensors, mo
 from .base import Line, Watch
 
 _NO_GRADIENT = ("detach", "get data", "zeros_like", "ones_like", "empty_like", "full_like")
+_JOINS = ("cat", "concat", "stack")
 _ONLY_FIRST_COUNTS = ("to", "type_as", "view_as", "expand_as")
 
 
@@ -29,6 +30,8 @@ class Collectives:
         self.watch = watch
         # For the memory of what was computed from a gather: its line, and whether from own rows.
         self._cut: weakref.WeakKeyDictionary[Any, dict[Line, bool]] = weakref.WeakKeyDictionary()
+        # A gather under no_grad counts until the next backward: later, it is a memory bank.
+        self._untracked: set[Line] = set()
         self._reported: set[tuple[Line, bool]] = set()
         job.listeners.append(self._on_call)
 
@@ -57,10 +60,13 @@ class Collectives:
             noted["averaged_in"] = watch.backwards + 1
         if call.purpose and "differentiable" not in call.purpose:
             return
-        tracked = torch.is_grad_enabled() and any(t.grad_fn is not None for t in sent)
-        if tracked and call.kind in ("all_gather", "gather") and call.function and line:
-            self._note_gather(call, exchange, line)
+        has_history = any(t.grad_fn is not None for t in sent)
+        tracked = has_history and torch.is_grad_enabled()
         in_function = any(f.f_code.co_filename == function.__file__ for f in model_frames())
+        is_cut = tracked or (has_history and not in_function and not in_backward())
+        if is_cut and call.kind in ("all_gather", "gather") and call.function and line:
+            self._note_gather(call, exchange, line)
+            self._untracked.update(() if tracked else [line])
         is_activation = tracked and any(tensor.numel() > 1 for tensor in sent)
         if is_activation or in_function or call.kind in (*POINT_TO_POINT, "all_to_all"):
             noted["exchanges"] = True
@@ -75,17 +81,26 @@ class Collectives:
                 self._cut[storage] = {line: is_own}
         self.watch.every_call = self._follow
 
+    def _forget_untracked(self) -> None:
+        for storage, lines in list(self._cut.items()):
+            if self._untracked.issuperset(lines):
+                del self._cut[storage]
+        self._untracked.clear()
+
     def _follow(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
         if not self._cut:
             self.watch.every_call = None
-        if not torch.is_grad_enabled() or name in _NO_GRADIENT:
+        if not (torch.is_grad_enabled() or name in _JOINS) or name in _NO_GRADIENT:
             return
         with modes_off():
             given = args[:1] if name in _ONLY_FIRST_COUNTS else (*args, *kwargs.values())
             sources: dict[Line, bool] = {}
             for storage in _storages(given):
                 for line, is_own in self._cut.get(storage, {}).items():
-                    sources[line] = sources.get(line, False) or is_own
+                    if torch.is_grad_enabled() or line in self._untracked:
+                        sources[line] = sources.get(line, False) or is_own
+            if name == "backward" and self._untracked:
+                self._forget_untracked()
             if not sources:
                 return
             if name == "backward":

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dp_lessons.gpus.collectives.calls import Collective
@@ -28,6 +28,7 @@ class _Pass:
     about: dict[str, Any]  # goes into its event
     batches: int | None
     start: tuple[int, int, int]  # forwards, rows and backwards before it
+    subsets: list[Any]  # the indices of each Subset around the data, from the outermost
     given: int = 0
     is_over: bool = False
     tallies: dict[str, list[float]] = field(default_factory=dict)  # sent to all_reduce, by line
@@ -87,7 +88,9 @@ class Loaders:
             if is_indexed and isinstance(sampler, Sized) and isinstance(source, Sized)
             else None
         )
-        self._passes[iterator] = new = _Pass(about, batches, self._counts())
+        self._passes[iterator] = new = _Pass(
+            about, batches, self._counts(), _subsets(loader.dataset)
+        )
         self._open.append(new)
         if len(self._open) > _MOST_OPEN:
             self._close(next((each for each in self._open if each.is_over), self._open[0]))
@@ -115,8 +118,13 @@ class Loaders:
             with modes_off():
                 rows = row_digests(batch)
                 indices = _as_numbers(asked) if current.about["size"] is not None else None
+                places = indices
+                for subset in current.subsets:
+                    places = places and _as_numbers([subset[at] for at in places])
             number = current.about["number"]
-            self.watch.write("batch", None, number=number, indices=indices, rows=rows)
+            self.watch.write(
+                "batch", None, number=number, indices=indices, places=places, rows=rows
+            )
         return batch
 
     def _end(self, ended: _Pass) -> None:
@@ -171,6 +179,10 @@ class Loaders:
                 key = f"{call.stack} {len(values)}"
                 totals = each.tallies.get(key, [0] * len(values))
                 each.tallies[key] = [a + b for a, b in zip(totals, values, strict=True)]
+
+
+def _subsets(dataset: Any) -> list[Any]:
+    return [dataset.indices, *_subsets(dataset.dataset)] if isinstance(dataset, Subset) else []
 
 
 def _as_numbers(indices: Any) -> list[int] | None:

@@ -168,6 +168,7 @@ class Models:
         self._owners = None
 
     def _after_write(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
+        args = args or ((kwargs["tensor"],) if "tensor" in kwargs else ())  # as from nn.init
         if self.watch.in_step or not args or name == "requires_grad_":
             return
         with modes_off():

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dp_lessons.introspect.torch_internals import modes_off
+from dp_lessons.introspect.torch_internals import in_backward, modes_off
 from ..sketches import digest
 from .base import Watch, here
 
@@ -37,17 +37,19 @@ class Noise:
         watch.after(_TORCH.__contains__, self._after_torch)
         watch.after(("randperm", "multinomial").__contains__, self._after_shuffle)
         for source, owner, seeds, draws in (
-            ("torch", torch, "manual_seed", ()),
-            ("torch", torch.cuda, "manual_seed", ()),
-            ("numpy", np.random, "seed", _NUMPY),
-            ("python", random, "seed", _PYTHON),
+            ("torch", torch, ("manual_seed", "set_rng_state"), ()),
+            ("torch", torch.cuda, ("manual_seed", "set_rng_state"), ()),
+            ("numpy", np.random, ("seed", "set_state"), _NUMPY),
+            ("python", random, ("seed", "setstate"), _PYTHON),
         ):
-            watch.after_method(owner, seeds, functools.partial(self._after_seed, source))
+            for name in seeds:
+                watch.after_method(owner, name, functools.partial(self._after_seed, source))
             for name in draws:
                 watch.after_method(owner, name, functools.partial(self._after_draw, source))
 
     def _after_seed(self, source: str, result: Any, *args: Any, **kwargs: Any) -> None:
-        self._seeded[source] = here()
+        if not in_backward():  # where checkpointing puts a generator back
+            self._seeded[source] = here()
 
     def _after_shuffle(self, *call: Any) -> None:
         self.shuffles += 1

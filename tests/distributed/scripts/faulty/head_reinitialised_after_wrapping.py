@@ -1,5 +1,5 @@
 """The head is reinitialised from each rank's own seed after DDP's broadcast."""
-# Finding: different-start
+# Finding: changed-outside-step
 
 import os
 import sys
