@@ -212,6 +212,10 @@ def ring_all_reduce(tensor):
         outgoing = incoming
 
 
+# %% [markdown]
+# *Your* ring, with 12 numbers on 3 ranks:
+
+
 # %%
 def twelve_numbers():
     join()

@@ -219,7 +219,7 @@ def gather_rows(rows):
 # `dp-lessons diagnose --ranks 2 train.py`.
 
 # %%
-print(dp_lessons.diagnose_ranks(validates_on_rank_0, 2))
+dp_lessons.diagnose_ranks(validates_on_rank_0, 2)
 
 # %% [markdown]
 # ## Remember

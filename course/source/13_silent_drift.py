@@ -175,7 +175,7 @@ def local_metric():
         scheduler.step(validation_loss[rank])
 
 
-print(dp_lessons.diagnose_ranks(local_metric, 2))
+dp_lessons.diagnose_ranks(local_metric, 2)
 
 # %% [markdown] task="silent-drift/scheduler"
 # `losses` holds the loss of each validation item on this rank, and the ranks have different numbers

@@ -49,7 +49,7 @@ def usual_recipe(model, micro_batches):
 # **Predict:** in one batch on one device, all real tokens count the same. Which count most here?
 
 
-# %% alt="The weight of each token, by rank and micro-batch. Tokens in short sequences count up to five times too much."
+# %% alt="The weight of each token, by rank and micro-batch. Tokens in short sequences count up to four times too much."
 real = torch.arange(12) < torch.tensor([12, 11, 9, 8, 4, 3, 2, 1])[:, None]
 
 

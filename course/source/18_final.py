@@ -45,10 +45,10 @@ from dp_lessons.lessons._jobs import join
 # ## The symptom
 #
 # `on_one_device` is the training that was meant. `on_ranks` gives the same batches to the job.
-# **Predict:** at which step do the curves part?
+# **Predict:** at which step do the weights first differ?
 
 
-# %% alt="Held-out loss over 16 steps. The inherited job's curve leaves the one-device curve at the first step."
+# %% alt="Held-out loss over 16 steps. The inherited job's curve leaves the one-device curve after a few steps."
 batches, held_out = sentences(128, seed=1).split(8), sentences(64, seed=2)
 
 
@@ -98,6 +98,8 @@ def compare(kind):
 compare(InheritedJob)
 
 # %% [markdown]
+# At the very first, though the curves take several steps to show it. Curves are a poor test.
+#
 # ## Repair it
 #
 # This is how the job is really run. Use it with the tools that you know, in a cell of your own:

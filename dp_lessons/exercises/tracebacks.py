@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from dp_lessons.exercises import display
+from dp_lessons.gpus import RankError
 from dp_lessons.layout import OUR_FOLDERS
 
 _LIBRARIES = (
@@ -48,6 +49,9 @@ def summarise(error: BaseException) -> Report:
         frames = list(_FRAME.finditer(parts[-1]))
         stack += parts[-1]
         cause = parts[-1][frames[-1].end() :] if frames else parts[-1]
+        cause = re.sub(r"^(\w+\.)+", "", cause)  # the exception's module
+        if isinstance(error, RankError):
+            kind, origin = cause.partition(":")[0].strip(), origin.partition(": ")[2]
     lines = tuple(
         f"  {_cell(path)}line {number}, in {function}: {code.strip().partition(chr(10))[0]}"
         for path, number, function, code in _FRAME.findall(stack)

@@ -13,8 +13,9 @@ Batch = tuple[Tensor, Tensor]
 
 def join() -> int:
     """Choose this rank's GPU, join the process group, and return the rank."""
-    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl")
+    gpu = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    torch.cuda.set_device(gpu)
+    dist.init_process_group("nccl", device_id=gpu)
     return dist.get_rank()
 
 

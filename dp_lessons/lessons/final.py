@@ -53,7 +53,8 @@ def _test_steps(
     model = TinyTransformer()
     batches = [sentences(4 * t.gpus, t.case.seed + step) for step in range(len(epochs))]
     batches = batches if padded else [batch.clamp(min=0) for batch in batches]
-    t.now("after steps", epochs=list(epochs), max_norm=max_norm, padding=padded)
+    rows = "padded" if padded else "unpadded"
+    t.now(f"after {len(epochs)} steps on {rows} rows, in epochs {list(epochs)},", max_norm=max_norm)
     states = on_ranks(t, _run_steps, make, model, batches, max_norm, list(epochs))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.5)
     for epoch, batch in zip(epochs, batches, strict=True):

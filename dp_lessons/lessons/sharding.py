@@ -146,7 +146,7 @@ def _test_norm(clip: Any, t: Trial) -> None:
             t.close(f"rank {rank}'s shards", clipped, flat[rank] * min(limit / norm, 1), known)
 
 
-def _run_save(save: Callable[..., Any], model: nn.Sequential, path: Path) -> list[int]:
+def _run_save(save: Callable[..., Any], model: nn.Sequential, path: Path) -> Any:
     from torch.distributed.fsdp import fully_shard  # it takes a while to import
 
     for module in (*model, model):
@@ -163,24 +163,21 @@ def _run_save(save: Callable[..., Any], model: nn.Sequential, path: Path) -> lis
     finally:
         torch.save = original
     dist.barrier()
-    return saves
+    state = torch.load(path, weights_only=False) if path.exists() else {}
+    kinds = set(map(type, state.values())) if isinstance(state, dict) else {type(state)}
+    return bool(saves), state if kinds <= {Tensor, nn.Parameter} else None
 
 
 def _test_save(save: Any, t: Trial) -> None:
     model = deep_net(t.width)
     with tempfile.TemporaryDirectory() as folder:
-        writers = sum(
-            map(bool, on_ranks(t, _run_save, save, model, path := Path(folder, "model.pt")))
-        )
-        advice = "Every rank takes part in the gathering, and only one writes."
-        t.equal("the number of ranks that wrote", writers, 1, Mistake("not one writer", advice))
-        t.require(path.exists(), "there was no file at `path`")
-        state = torch.load(path, weights_only=False)
-    plain = isinstance(state, dict) and all(
-        type(v) in (Tensor, nn.Parameter) for v in state.values()
-    )
+        results = on_ranks(t, _run_save, save, model, Path(folder, "model.pt"))
+    writers, state = sum(wrote for wrote, _ in results), results[0][1]
+    advice = "Every rank takes part in the gathering, and only one writes."
+    t.equal("the number of ranks that wrote", writers, 1, Mistake("not one writer", advice))
     shards = Mistake("saves shards", "A DTensor in a file is one rank's shard. Gather it first.")
-    t.require(plain, "the file did not hold a dict of plain tensors", shards)
+    t.require(state is not None, "the file did not hold a dict of plain tensors", shards)
+    t.require(state, "there was nothing at `path`")
     t.equal("the file's keys", sorted(state), sorted(model.state_dict()))
     for name, value in model.state_dict().items():
         t.close(name, state[name], value, wrong_shape=shards)

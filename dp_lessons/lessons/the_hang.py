@@ -72,7 +72,6 @@ def _run_stop(
         return step >= last
 
     fit(DistributedDataParallel(model.cuda()), on_gpu(mine(batches)), is_done)
-    dist.barrier()
     return model.state_dict(), asked
 
 
@@ -90,7 +89,6 @@ def _test_stop(fit: Any, t: Trial) -> None:
 
 def _run_uneven(train: Callable[..., Any], model: nn.Module, batches: list[list[Batch]]) -> Any:
     train(DistributedDataParallel(model.cuda()), on_gpu(mine(batches)))
-    dist.barrier()
     return model.state_dict()
 
 

@@ -19,29 +19,30 @@ from dp_lessons.time_limits import CELL_SECONDS, CELLS_PER_NOTEBOOK
 
 @dataclass(frozen=True)
 class VisibleResults:
-    """`results` has the status and message of each exercise whose check ran."""
+    """`results` has the status, message and points of each exercise whose check ran."""
 
     lesson: Lesson
-    results: dict[Exercise, tuple[str, str]]
+    results: dict[Exercise, tuple[str, str, float]]
     problems: list[str]
 
     def show(self) -> bool:
         """Print the results, and return whether every check passed."""
-        earned = possible = 0
+        earned = possible = 0.0
         for item in self.lesson.exercises:
             if item.kind == "written":
                 print(f"  -/{item.points}  {item.title}: marked by your instructor")
                 continue
-            status, message = self.results.get(item, ("missing", "Its check did not run."))
-            points = item.points if status == "passed" else 0
+            status, message, points = self.results.get(
+                item, ("missing", "Its check did not run.", 0)
+            )
             earned, possible = earned + points, possible + item.points
             blank = ": not attempted" * (status == "not_attempted")
-            print(f"  {points}/{item.points}  {item.title}{blank}")
+            print(f"  {points:g}/{item.points}  {item.title}{blank}")
             if status in ("failed", "missing"):
                 print(textwrap.indent(message, " " * 7))
         for problem in self.problems:
             print(f"  ! {problem}")
-        print(f"  {earned} of {possible} points from the visible checks\n")
+        print(f"  {earned:g} of {possible:g} points from the visible checks\n")
         return earned == possible
 
 
@@ -81,7 +82,7 @@ def run_saved(path: Path, timeout: int = CELL_SECONDS) -> VisibleResults:
     except _OutOfTime:
         problems.append(f"The notebook was stopped after {CELLS_PER_NOTEBOOK * timeout} s in all.")
     exercises = {item.id: item for item in lesson.exercises}
-    results: dict[Exercise, tuple[str, str]] = {}
+    results: dict[Exercise, tuple[str, str, float]] = {}
     for number, cell in enumerate(notebook.cells, 1):
         for output in cell.get("outputs", []):
             if output.output_type == "error":
@@ -92,8 +93,8 @@ def run_saved(path: Path, timeout: int = CELL_SECONDS) -> VisibleResults:
                 problems.append(f"Cell {number} ({first_line}) {cause}")
             record = output.get("metadata", {}).get("dp_lessons", {})
             item = exercises.get(record.get("exercise"))
-            if item and results.get(item, ("", ""))[0] != "passed":  # as in grading, a pass stands
-                results[item] = record["status"], record["message"]
+            if item and record["points"] >= results.get(item, ("", "", 0))[2]:  # the best stands
+                results[item] = record["status"], record["message"], record["points"]
     return VisibleResults(lesson, results, problems)
 
 

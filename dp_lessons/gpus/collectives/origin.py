@@ -27,13 +27,14 @@ _PURPOSES = (
     ("zero_redundancy_optimizer.py", "", "ZeRO is sharing updated weights or its state"),
     ("distributed/checkpoint/", "", "a distributed checkpoint is being saved or loaded"),
     (_FSDP, "clip_grad_norm_", "FSDP is adding up the norm of the gradient"),
+    (_FSDP, "_check_order", "FSDP is comparing the ranks' order of layers"),
     (_FSDP, "", "FSDP is {fsdp}"),
     ("distributed/tensor/", "", "a DTensor is being gathered or reduced"),
     ("distributed/nn/functional.py", "backward", "a differentiable collective is in its backward"),
     ("autograd/graph.py", "_engine_run_backward", "{backward}"),
 )
 _IN_FSDP = {
-    "all_gather": "gathering a layer's weights, or comparing the ranks' order of layers",
+    "all_gather": "gathering a layer's weights",
     "broadcast": "copying rank 0's weights",
     "barrier": "waiting for the others",
 }

@@ -36,7 +36,7 @@ def _row(event: Event) -> TimelineRow:
     kind, line = event["event"], site(*event["at"]).short if event["at"] else ""
     if kind == "collective":
         label = event["function"] if "object" in event["function"] else event["kind"]
-        label = "send and recv" if label in ("send", "recv") else label
+        label = "send {} → {}".format(*event["members"]) if label == "send" else label
         return TimelineRow(kind, label, line, detail=event["purpose"])
     if kind == "step":
         return TimelineRow(kind, "optimizer step", line)
@@ -64,19 +64,31 @@ def _shown(log: RankLog, marked: Event | None, unpaired: set[int]) -> Iterator[E
 
 
 def _merged(streams: list[Iterator[Event]]) -> Iterator[list[Event]]:
-    """Events that belong on one row. What ranks do alone comes before their next collective."""
+    """Events that belong on one row. A send stands for its recv too, which has to wait for it."""
     heads = {rank: event for rank, stream in enumerate(streams) if (event := next(stream, None))}
+    sent: set[str] = set()
+
+    def turn(group: list[Event]) -> tuple[int, int]:
+        event = group[0]
+        if "key" not in event:  # what ranks do alone comes before their next collective
+            return 0, 0
+        if event["kind"] == "send":
+            return 2, event["key"][1]
+        is_ready = len(group) == len(event["members"]) or str(event["key"]) in sent
+        return 1 if is_ready else 3, 0
+
     while heads:
         groups: dict[object, list[Event]] = {}
         for event in heads.values():
-            groups.setdefault(str(event["key"]) if "key" in event else _row(event), []).append(
-                event
-            )
-        chosen = min(
-            groups.values(),
-            key=lambda group: ("key" in group[0], len(group) < len(group[0].get("members", ()))),
-        )
-        yield chosen
+            key = (str(event["key"]), event["kind"]) if "key" in event else _row(event)
+            groups.setdefault(key, []).append(event)
+        chosen = min(groups.values(), key=turn)
+        kind, call = chosen[0].get("kind"), str(chosen[0].get("key"))
+        if kind == "recv" and call in sent:
+            sent.remove(call)
+        else:
+            sent.update([call] * (kind == "send"))
+            yield chosen
         for rank in (event["rank"] for event in chosen):
             if event := next(streams[rank], None):
                 heads[rank] = event
@@ -112,6 +124,8 @@ def _rows(
         unpaired[call.rank].update(made)
     for group in _merged([_shown(log, marked, unpaired[log.rank]) for log in logs]):
         row = replace(_row(group[0]), ranks=tuple(sorted(event["rank"] for event in group)))
+        if group[0].get("kind") == "send":
+            row = replace(row, ranks=tuple(sorted(group[0]["members"])))
         if marked and any((e["rank"], e["n"]) == (marked["rank"], marked["n"]) for e in group):
             number = f" {marked['number']}" if row.shape == "step" else ""
             row = replace(row, label=row.label + number, fault=why)
