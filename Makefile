@@ -6,7 +6,8 @@ PYTHON := .venv/bin/python
 READY := .venv/.ready
 endif
 BASE_PYTHON ?= python3
-TORCH_VERSIONS ?= 2.13.0 2.14.1 2.15.0
+# The oldest and the newest that are supported.
+TORCH_VERSIONS ?= 2.11.0 2.16.0
 
 # Paths reach the commands through the environment, so spaces and quotes in them stay text.
 named = $(if $(value $(1)),$(2)"$$DP_MAKE_$(1)")
@@ -16,14 +17,17 @@ override DP_MAKE_ROSTER := $(value ROSTER)
 override DP_MAKE_LESSON := $(value LESSON)
 override DP_MAKE_LAYOUT := $(value LAYOUT)
 override DP_MAKE_ASSIGNMENT := $(value ASSIGNMENT)
+override DP_MAKE_COURSE := $(value COURSE)
 export DP_MAKE_SUBMISSIONS DP_MAKE_OUT DP_MAKE_ROSTER DP_MAKE_LESSON
-export DP_MAKE_LAYOUT DP_MAKE_ASSIGNMENT
-unexport SUBMISSIONS OUT ROSTER LESSON LAYOUT ASSIGNMENT
+export DP_MAKE_LAYOUT DP_MAKE_ASSIGNMENT DP_MAKE_COURSE
+unexport SUBMISSIONS OUT ROSTER LESSON LAYOUT ASSIGNMENT COURSE
+course = $(call named,COURSE,--course=)
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
 .PHONY: help setup lab status release sample-class grade formgrader gradescope site notebooks \
-	lint test test-gpu test-torch test-transformers test-models test-stacks test-install sweep bench
+	lint test test-gpu test-torch test-transformers test-models test-stacks test-install \
+	test-hosted test-repeats sweep bench
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^##/ {print "\n" substr($$0, 4)} /^[a-z-]+:.*## / {printf "  %-18s %s\n", $$1, $$2}' Makefile
@@ -48,22 +52,22 @@ endif
 	touch $@
 
 ## Instructors
-release: $(READY) ## Build build/nbgrader/ and dist/student-bundle.zip
-	"$(PYTHON)" -m autograder release
+release: $(READY) ## Build build/nbgrader/ and dist/student-bundle.zip [COURSE=course.toml]
+	"$(PYTHON)" -m autograder release $(course)
 
 sample-class: $(READY) ## Write example submissions to build/sample-class/
 	"$(PYTHON)" -m autograder sample-class
 
 grade: $(READY) ## Grade [SUBMISSIONS=folder or zip] [OUT=folder] [ROSTER=csv] [LESSON=02]
-	"$(PYTHON)" -m autograder grade $(call named,OUT,--out=) $(call named,ROSTER,--roster=) \
+	"$(PYTHON)" -m autograder grade $(course) $(call named,OUT,--out=) $(call named,ROSTER,--roster=) \
 		$(call named,LAYOUT,--layout=) $(call named,ASSIGNMENT,--assignment=) \
 		$(call named,LESSON,--lesson=) $(call named,SUBMISSIONS,-- )
 
 formgrader: $(READY) ## Open the gradebook for manual marks [OUT=folder]
-	"$(PYTHON)" -m autograder formgrader $(call named,OUT,--out=)
+	"$(PYTHON)" -m autograder formgrader $(course) $(call named,OUT,--out=)
 
 gradescope: $(READY) ## Build the autograder zip for Gradescope [LESSON=02]
-	"$(PYTHON)" -m autograder gradescope $(call named,LESSON,--lesson=)
+	"$(PYTHON)" -m autograder gradescope $(course) $(call named,LESSON,--lesson=)
 
 site: $(READY) ## Build the lessons as a static site in build/site/
 	"$(PYTHON)" -m autograder.course site build/site
@@ -111,7 +115,14 @@ test-stacks: .venv-models/.ready ## Run accelerate, Lightning and the Trainer on
 	touch $@
 
 test-install: $(READY) ## Install the bundle, a wheel and the git repository afresh, and use them
-	"$(PYTHON)" -m pytest tests/install
+	"$(PYTHON)" -m pytest tests/install/test_installs.py
+
+test-hosted: $(READY) ## Run the solved bundle with Colab's versions [HOSTED_PYTHON=python3.13]
+	"$(PYTHON)" -m pytest tests/install/test_hosted.py
+
+test-repeats: $(READY) ## Judge every known answer 20 times, beside a process that keeps a core busy
+	"$(PYTHON)" -c "while True: pass" & load=$$!; trap 'kill $$load' EXIT; \
+	"$(PYTHON)" -m autograder verify --course /dev/null --times 20 $(call named,LESSON,--lesson=)
 
 sweep: $(READY) ## Run all of torch's operator and module samples on the simulator
 	"$(PYTHON)" tools/op_sweep.py

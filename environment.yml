@@ -5,7 +5,7 @@ channels:
   - nodefaults
 dependencies:
   - python=3.11
-  - pytorch>=2.13,<2.16
+  - pytorch>=2.11
   - numpy>=1.26
   - matplotlib-base>=3.9
   - jupyterlab>=4.2
@@ -17,6 +17,9 @@ dependencies:
   - beautifulsoup4>=4.12
   - markdown-it-py>=3
   - openpyxl>=3.1
+  - pydantic>=2.9
+  - python-tzdata
+  - dateparser>=1.2
   - make
   - pip
   - pip:

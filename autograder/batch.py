@@ -11,9 +11,10 @@ from autograder.intake.cells import CodeCell, code_cells
 from autograder.intake.choice import Choice, choose
 from autograder.intake.layout import Handin
 from autograder.intake.recognise import Problem, examine
+from autograder.intake.times import time_of
 from autograder.marking.marker import Marker
 from autograder.marking.marks import Marked
-from autograder.marking.policy import Scope
+from autograder.marking.scope import Scope
 from autograder.results.notebooks import write_for_formgrader
 from autograder.store.folder import Folder
 from autograder.store.ledger import Ledger
@@ -121,6 +122,7 @@ class BatchRun:
         work.notes = [f"{file} was marked; {problem}." for problem in causes[:_MAX_CAUSES]]
         work.attention = work.notes + [choice.note] * choice.contested
         work.notes += filter(None, [choice.note, handin.group and f"The work of {handin.group}."])
+        work.handed_in = time_of(handin, choice.copy.file)
         if handin.late:
             work.attention.append("Canvas marks this as late. No penalty was applied.")
         if name in self.moodle_lessons:

@@ -4,13 +4,15 @@ import hashlib
 import json
 import sys
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, tzinfo
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import dp_lessons
 from autograder.errors import GradingError
+from dp_lessons import layout
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class ExerciseInfo:
     starter: str
     distributed: bool  # its lesson's checks start processes, even for a prediction
     earns_in_part: bool = False
+    optional: bool = False  # then it has no points
 
     @property
     def written(self) -> bool:
@@ -39,6 +42,21 @@ class ExerciseInfo:
         return self.answer_id if self.written else f"{self.id.replace('/', '-')}-check"
 
 
+@dataclass(frozen=True)
+class LessonRules:
+    """What the course file says of a lesson. The times are in UTC."""
+
+    is_set: bool = True
+    weight: float = 1
+    due: datetime | None = None
+    extensions: dict[str, datetime] = field(default_factory=dict)
+    penalty_per_day: float = 0
+    zone: tzinfo = UTC
+
+    def shown(self, moment: datetime) -> str:
+        return f"{moment.astimezone(self.zone):%Y-%m-%d %H:%M:%S %Z}".replace(":00 ", " ")
+
+
 @dataclass(frozen=True, eq=False)
 class LessonInfo:
     name: str
@@ -46,10 +64,17 @@ class LessonInfo:
     title: str
     exercises: tuple[ExerciseInfo, ...]
     notebook: dict[str, Any]  # as released, with each cell's source as one string
+    checks_digest: str = ""  # of an instructor's own checks, which `fingerprint` leaves out
+    rules: LessonRules = field(default_factory=LessonRules)
 
     @property
     def points(self) -> int:
         return sum(exercise.points for exercise in self.exercises)
+
+    @property
+    def worth(self) -> float:
+        """What it can add to the total."""
+        return self.points * self.rules.weight
 
     def sources(self, wanted: str) -> list[str]:
         """The text of each released cell with this role."""
@@ -70,7 +95,7 @@ def exercise_of(cell: dict[str, Any]) -> str | None:
 
 def describe_course() -> dict[str, Any]:
     """The course in JSON's terms. This imports torch, so the warm process is the one to ask."""
-    from dp_lessons.exercises import notebook_folder
+    from dp_lessons.exercises.texts import notebook_path
     from dp_lessons.lessons import all_lessons
 
     fields = ("id", "title", "points", "answer", "kind", "starter")
@@ -82,10 +107,18 @@ def describe_course() -> dict[str, Any]:
                 {name: getattr(ex, name) for name in fields} | {"earns_in_part": bool(ex.parts)}
                 for ex in lesson.exercises
             ],
-            "notebook": json.loads((notebook_folder() / f"{lesson.name}.ipynb").read_bytes()),
+            "notebook": json.loads(notebook_path(lesson.name[3:]).read_bytes()),
+            "checks_digest": digest_of_own(f"{lesson.name[3:]}.py", layout.own_lessons()),
         }
         for lesson in all_lessons()
     }
+
+
+def digest_of_own(pattern: str, folder: Path | None) -> str:
+    """Of some of the files that an instructor's own lessons were built into."""
+    paths = sorted(folder.glob(pattern)) if folder else []
+    contents = b"".join(path.read_bytes() for path in paths)
+    return hashlib.sha256(contents).hexdigest() if paths else ""
 
 
 def load_course(description: dict[str, Any]) -> Course:
@@ -96,7 +129,12 @@ def load_course(description: dict[str, Any]) -> Course:
         ddp = any(fields["kind"] == "ddp" for fields in lesson["exercises"])
         exercises = tuple(ExerciseInfo(**fields, distributed=ddp) for fields in lesson["exercises"])
         course[name] = LessonInfo(
-            name, lesson["slug"], lesson["title"], exercises, lesson["notebook"]
+            name,
+            lesson["slug"],
+            lesson["title"],
+            exercises,
+            lesson["notebook"],
+            lesson["checks_digest"],
         )
     return course
 

@@ -1,16 +1,22 @@
 """The `dp-grade` command. Each subcommand imports only what it needs: nbgrader is slow to load."""
 
 import argparse
+import json
+import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from autograder import upkeep
+from autograder.catalogue import describe_course, load_course, select_lessons
 from autograder.errors import GradingError
 from autograder.grading import Options, grade, report
 from autograder.intake.layout import LAYOUTS
 from autograder.opened import say
+from autograder.policy.applying import lessons_set, with_policy
+from autograder.policy.file import DEFAULT_FILE, Policy, read_policy
 from autograder.results import Results
 from autograder.sandbox.jobs import Limits
 from autograder.store.folder import Folder
@@ -48,12 +54,17 @@ def _parser() -> argparse.ArgumentParser:
         about = f"a lesson's name or number; may be repeated (default: {default})"
         sub.add_argument("--lesson", action="append", default=[], help=about)
 
-    sub = command("release", _release, Path("build/nbgrader"))
+    def course(sub: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        about = f"the term's rules (default: {DEFAULT_FILE}, if there is one)"
+        sub.add_argument("--course", type=_path, metavar="FILE", help=about)
+        return sub
+
+    sub = course(command("release", _release, Path("build/nbgrader")))
     bundle = Path("dist/student-bundle.zip")
     sub.add_argument("--bundle", type=_path, default=bundle, help="default: %(default)s")
     command("sample-class", _sample_class, SAMPLE_CLASS)
 
-    sub = command("grade", _grade, None)
+    sub = course(command("grade", _grade, None))
     sub.add_argument(
         "path", nargs="?", type=_path, help=f"a folder or zip (default: {SUBMISSIONS})"
     )
@@ -74,9 +85,9 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--replace", action="store_true", help=about)
     sub.add_argument("--assignment", help="the Canvas assignment's name or id, for the upload")
 
-    sub = command("formgrader", _formgrader, None)
+    sub = course(command("formgrader", _formgrader, None))
     sub.add_argument("jupyter", nargs="*", help="options for Jupyter, after --")
-    command("report", _report, None)
+    course(command("report", _report, None))
     forget, settle = command("forget", _forget, None), command("settle", _settle, None)
     for sub in (forget, settle):
         lessons(sub, "all")
@@ -85,7 +96,15 @@ def _parser() -> argparse.ArgumentParser:
     settle.add_argument("items", nargs="*", metavar="ITEM", help="codes from the report")
     settle.add_argument("--all", action="store_true", help="everything on the list")
     command("restore", _restore, None)
-    lessons(command("gradescope", _gradescope, Path("dist/gradescope.zip")))
+    lessons(course(command("gradescope", _gradescope, Path("dist/gradescope.zip"))))
+
+    sub = course(command("new-lesson", _new_lesson, Path("my_lessons")))
+    sub.add_argument("name", type=_path, help="such as counting, or 52_counting")
+    sub = course(commands.add_parser("verify", help=_verify.__doc__, description=_verify.__doc__))
+    sub.set_defaults(handler=_verify)
+    sub.add_argument("folders", nargs="*", type=_path, help="of lessons (default: the course's)")
+    lessons(sub, "your own, or all if you have none")
+    sub.add_argument("--times", type=_positive, default=1, help="repeat the visible checks")
     return parser
 
 
@@ -99,14 +118,16 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _policy(args: argparse.Namespace) -> Policy | None:
+    path = args.course or DEFAULT_FILE
+    return read_policy(path) if args.course or path.exists() else None
+
+
 def _release(args: argparse.Namespace) -> None:
     """Build the nbgrader course folder and the student bundle."""
-    from autograder.course.bundle import build_bundle
-    from autograder.release import build_release
-    from dp_lessons.lessons import all_lessons
+    from autograder.release import release
 
-    build_release(args.out, all_lessons())
-    build_bundle(args.bundle)
+    release(args.out, args.bundle, _policy(args) or Policy())
     print(f"Hand out {args.bundle}. The nbgrader course, which holds the answers, is {args.out}.")
 
 
@@ -129,7 +150,7 @@ def _grade(args: argparse.Namespace) -> int:
     limits = Limits(float(args.timeout), args.memory)
     options = Options(args.roster, args.lesson, limits, args.jobs, args.fresh)
     options = replace(options, layout=args.layout, replace=args.replace, assignment=args.assignment)
-    results = grade(path, out, options)
+    results = grade(path, out, replace(options, policy=_policy(args)))
     print(f"Ran {results.ran} notebooks. Blank ones, and ones run before, need no run.")
     for sheet, marks in results.lowered(results.term.runs):
         _show(f"Lowered for {sheet.student.key}: {marks}.")
@@ -146,7 +167,9 @@ def _formgrader(args: argparse.Namespace) -> int:
     from autograder.results.formgrader import serve
 
     out = _graded_folder(args.out)
-    report(out)  # refuses a damaged gradebook, and brings Formgrader's settings up to date
+    report(
+        out, _policy(args)
+    )  # refuses a damaged gradebook, and brings Formgrader's settings up to date
     status = serve(out, args.jupyter)
     return _summarise(report(out), out) or status
 
@@ -154,7 +177,7 @@ def _formgrader(args: argparse.Namespace) -> int:
 def _report(args: argparse.Namespace) -> int:
     """Write the results again, with the gradebook's manual marks."""
     out = _graded_folder(args.out)
-    return _summarise(report(out), out)
+    return _summarise(report(out, _policy(args)), out)
 
 
 def _forget(args: argparse.Namespace) -> int:
@@ -183,11 +206,49 @@ def _restore(args: argparse.Namespace) -> int:
 
 def _gradescope(args: argparse.Namespace) -> None:
     """Build an autograder zip for Gradescope."""
-    from autograder.catalogue import describe_course, load_course, select_lessons
     from autograder.course.gradescope import build_autograder
+    from autograder.course.own_lessons import installed
 
-    build_autograder(args.out, select_lessons(load_course(describe_course()), args.lesson))
+    policy = _policy(args) or Policy()
+    with installed(policy.own_folders):
+        course = with_policy(load_course(describe_course()), policy)
+        names = lessons_set(course, args.lesson) if args.lesson else []
+        build_autograder(args.out, names, policy.text)
     print(f"Wrote {args.out}.")
+
+
+def _new_lesson(args: argparse.Namespace) -> None:
+    """Write a working lesson of your own, to edit."""
+    from autograder.course.own_lessons import scaffold
+
+    file = args.course or DEFAULT_FILE
+    policy = read_policy(file) if file.exists() else None
+    home = args.name.parent if len(args.name.parts) > 1 else args.out
+    folder = scaffold(args.name.name, home)
+    print(f"Wrote checks.py and notebook.py in {folder}.")
+    line = f"extra_lessons = {json.dumps([os.path.relpath(home, file.parent)], ensure_ascii=False)}"
+    if policy is None:
+        file.write_text(f"{line}\n", encoding="utf-8")
+        print(f"Wrote {file}, which adds it to the course.")
+    elif home.resolve() not in map(Path.resolve, policy.own_folders):
+        print(f"To add it to the course, {file} needs this above its first table: {line}")
+    if policy and policy.lessons:
+        print(f"{file} lists its lessons, so add [lessons.{folder.name[:2]}] there.")
+    print("After each edit, run `dp-grade verify`.")
+
+
+def _verify(args: argparse.Namespace) -> int:
+    """Show that each starter fails its checks, and that each reference passes."""
+    from autograder.course.own_lessons import installed
+    from autograder.verify import verify
+    from dp_lessons.lessons import all_lessons
+
+    policy = _policy(args) or Policy()
+    with installed(args.folders or policy.own_folders) as own:
+        course = load_course(describe_course())
+        names = select_lessons(course if args.folders else with_policy(course, policy), args.lesson)
+        lessons = [lesson for lesson in all_lessons() if lesson.name in names]
+        return not verify(lessons or own or all_lessons(), args.times, partial(print, flush=True))
 
 
 def _graded_folder(named: Path | None) -> Path:
@@ -203,7 +264,7 @@ def _show(text: str) -> None:
 
 
 def _summarise(results: Results, out: Path) -> int:
-    for note in results.upload_notes:
+    for note in (*results.policy_notes, *results.upload_notes):
         _show(note)
     for name, count in sorted(results.uncounted.items()):
         print(

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from autograder.policy.file import Policy
 from autograder.sandbox.jobs import Limits
 
 
@@ -17,3 +18,5 @@ class Options:
     layout: str | None = None  # in place of the one that is recognised
     replace: bool = False  # absent, blank and unreadable files replace earlier work
     assignment: str | None = None  # the column of Canvas's export that the lesson goes into
+    policy: Policy | None = None  # by default, the one that the output folder last had
+    handed_in: str = ""  # when everything was, for a batch of one student's

@@ -10,7 +10,6 @@ from pathlib import Path
 from tqdm import tqdm
 
 from autograder.batch import BatchRun
-from autograder.catalogue import select_lessons
 from autograder.config import Options
 from autograder.errors import GradingError
 from autograder.intake.choice import holdings
@@ -19,9 +18,13 @@ from autograder.intake.entries import by_top_level, listed
 from autograder.intake.groups import check_worksheet, share_group_work
 from autograder.intake.layout import LAYOUTS, Batch, find_students
 from autograder.intake.roster import Roster, read_roster
+from autograder.intake.times import note_times
 from autograder.marking.marker import Marker
-from autograder.marking.policy import decide_scope
-from autograder.opened import Opened, graded_folder, opened, say
+from autograder.marking.scope import decide_scope
+from autograder.opened import Opened, graded_folder, opened, sandbox_for, say
+from autograder.policy.applying import lessons_set, with_students
+from autograder.policy.file import Policy
+from autograder.policy.stored import policy_for
 from autograder.results import Results
 from autograder.results.lms import begin_uploads, remember_lms
 from autograder.sandbox.host import Sandbox, gpu_mode
@@ -46,8 +49,9 @@ def grade(path: Path, out: Path, options: Options | None = None) -> Results:
         folder = Folder(out, say)
         cleanup.enter_context(folder.locked())
         private = [path, out, *filter(None, [options.roster])]
-        sandbox = cleanup.enter_context(Sandbox(private, warn=say))
-        state = cleanup.enter_context(opened(folder, sandbox, options.fresh))
+        policy = policy_for(folder, options.policy, say)
+        sandbox = cleanup.enter_context(sandbox_for(policy, private))
+        state = cleanup.enter_context(opened(folder, sandbox, policy, options.fresh))
         people = [*(roster.people if roster else []), *(s.person for s in state.students)]
         people += [Person(login=handle) for s in state.students for handle in s.handles]
         batch = find_students(path, entries, state.course, cleanup, people, options.layout)
@@ -57,16 +61,21 @@ def grade(path: Path, out: Path, options: Options | None = None) -> Results:
         return _grade_batch(state, sandbox, batch, str(path.resolve()), roster, options)
 
 
-def report(out: Path) -> Results:
+def report(out: Path, policy: Policy | None = None) -> Results:
     """Write the results again with the gradebook's manual marks. No student code runs."""
-    with reopened(out) as state:
+    with reopened(out, policy) as state:
         return state.publish()
 
 
 @contextlib.contextmanager
-def reopened(out: Path) -> Iterator[Opened]:
+def reopened(out: Path, policy: Policy | None = None) -> Iterator[Opened]:
     folder = graded_folder(out)
-    with folder.locked(), Sandbox([out], warn=say) as sandbox, opened(folder, sandbox) as state:
+    policy = policy_for(folder, policy, say)
+    with (
+        folder.locked(),
+        sandbox_for(policy, [out]) as sandbox,
+        opened(folder, sandbox, policy) as state,
+    ):
         yield state
 
 
@@ -79,9 +88,14 @@ def _grade_batch(
     options: Options,
 ) -> Results:
     folder, course, run = state.folder, state.course, state.term.runs + 1
-    named = select_lessons(course, options.lessons)
+    named = lessons_set(course, options.lessons) if options.lessons else []
     roster = check_worksheet(batch, roster)
+    note_times(batch, roster)
+    for handin in batch.handins if options.handed_in else ():
+        handin.times = {"": options.handed_in}
     enrolment = enrol(batch.handins, roster, state.students)
+    if roster and (faults := with_students(course, enrolment.students)[1]):
+        raise GradingError(f"{faults[0]}. Name one student of the roster, in {state.policy.path}")
     count = len(enrolment.handins)
     say(f"Layout: {batch.layout} ({LAYOUTS[batch.layout]}). {count} student{'s' * (count != 1)}.")
     held = {key: holdings(handin.files, course) for key, handin in enrolment.handins.items()}

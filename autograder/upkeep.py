@@ -8,10 +8,11 @@ from pathlib import Path
 from autograder.catalogue import fingerprint, select_lessons
 from autograder.errors import GradingError
 from autograder.grading import reopened, report
-from autograder.opened import cached_course, graded_folder, say
+from autograder.opened import cached_course, graded_folder, sandbox_for, say
+from autograder.policy.applying import students_called
+from autograder.policy.stored import policy_for
 from autograder.results import Results
 from autograder.results.scores import collect
-from autograder.sandbox.host import Sandbox
 from autograder.store import backup
 from autograder.store.cache import Cache
 from autograder.store.gradebook import Gradebook
@@ -68,27 +69,23 @@ def settle(
 def restore(out: Path) -> Results:
     """Go back to the gradebook's copy, and fill it in with the automatic scores."""
     folder = graded_folder(out)
-    with folder.locked(), Sandbox([out], warn=say) as sandbox:
+    policy = policy_for(folder, None, say)
+    with folder.locked(), sandbox_for(policy, [out]) as sandbox:
         _, students = folder.load()
-        course = cached_course(Cache(folder, fingerprint()), sandbox)
+        course = cached_course(Cache(folder, fingerprint()), sandbox, policy)
         say(backup.restore(folder))
         with contextlib.closing(Gradebook(out / "gradebook.db")) as gradebook:
             for student in students:
-                for name, work in student.lessons.items():
-                    gradebook.record(student, course[name], work)
+                for name in (name for name in student.lessons if name in course):
+                    gradebook.record(student, course[name], student.lessons[name])
     return report(out)
 
 
 def _students(known: list[Student], wanted: Sequence[str]) -> list[Student]:
-    """By the name in the results, or else by what only one student is called."""
     chosen = []
     for word in wanted:
-        found = [student for student in known if word == student.key] or [
-            student
-            for student in known
-            if word.casefold() in map(str.casefold, [student.key, *vars(student.person).values()])
-        ]
-        if len(found) != 1 or not word:
+        found = students_called(word, known)
+        if len(found) != 1:
             nearest = difflib.get_close_matches(word, [s.key for s in known], cutoff=0)
             options = ", ".join([student.key for student in found] or nearest)
             raise GradingError(f"{word!r} does not name one student. Did you mean {options}?")

@@ -8,7 +8,7 @@ from datetime import datetime
 
 from autograder.course import learner_notebook
 from autograder.course.site import execute
-from dp_lessons.lessons import all_lessons
+from dp_lessons.lessons import all_lessons, exercise
 
 TIMED_IMPORT = "import time; t = time.perf_counter(); import torch; print(time.perf_counter() - t)"
 
@@ -26,12 +26,14 @@ def report(name: str, ratio: float, target: float) -> bool:
 def main() -> int:
     unit = import_time()
     print(f"import torch: {unit:.2f} s. Solved notebooks, each with its kernel's start and end:")
-    met, checks = [], []
+    met: list[bool] = []
+    checks: dict[bool, list[float]] = {False: [], True: []}  # by whether they start ranks
     for lesson in all_lessons():
         notebook = learner_notebook(lesson, {e.id: e.reference() for e in lesson.exercises})
         start = time.perf_counter()
         execute(notebook)
-        target = 40 if any(e.kind == "ddp" for e in lesson.exercises) else 15
+        has_ranks = any(e.kind == "ddp" for e in lesson.exercises)
+        target = 30 if lesson.name > "11" else 40 if has_ranks else 15
         met.append(report(lesson.name, (time.perf_counter() - start) / unit, target))
         for cell in notebook.cells:
             if cell.metadata.dp_lessons.role == "check":
@@ -40,9 +42,11 @@ def main() -> int:
                     datetime.fromisoformat(times[f"iopub.status.{state}"])
                     for state in ("busy", "idle")
                 )
-                checks.append((ended - began).total_seconds() / unit)
-    met.append(report(f"median of {len(checks)} visible checks", statistics.median(checks), 0.25))
-    print(f"{'slowest visible check':30} {max(checks):6.2f}")
+                kind = exercise(cell.metadata.dp_lessons.exercise).kind
+                checks[kind == "ddp"].append((ended - began).total_seconds() / unit)
+    for name, times, most in (("other", checks[False], 0.25), ("distributed", checks[True], 1)):
+        met.append(report(f"median of {len(times)} {name} checks", statistics.median(times), most))
+        print(f"{'the slowest of them':30} {max(times):6.2f}")
     return 0 if all(met) else 1
 
 

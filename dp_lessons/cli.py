@@ -36,7 +36,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         code = int(args.handler(args))
         sys.stdout.flush()
         return code
-    except (WorkspaceError, PermissionError) as error:
+    except (
+        WorkspaceError,
+        PermissionError,
+        NotADirectoryError,
+        IsADirectoryError,
+        FileExistsError,
+    ) as error:
         print(f"dp-lessons: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

@@ -20,13 +20,19 @@ FOR_STUDENTS = (
 # What Gradescope gets of `autograder` besides. It includes the hidden cases, and no answer.
 FOR_GRADING = (
     *("intake", "marking", "results", "sandbox", "store", "__init__", "batch", "catalogue"),
-    *("config", "errors", "gradescope", "grading", "hidden", "opened"),
+    *("config", "errors", "gradescope", "grading", "hidden", "opened", "policy"),
 )
 ALLOWED = {"dp_lessons": FOR_STUDENTS, "autograder": FOR_GRADING}
 
+OWN_LESSONS = "DP_LESSONS_OWN"  # an environment variable
 SIMULATOR_FOLDER = f"{PACKAGE / 'gpus'}{os.sep}"
 TOOL_FOLDERS = tuple(f"{PACKAGE / name}{os.sep}" for name in TOOLS)
 OUR_FOLDERS = tuple(f"{HOME / package}{os.sep}" for package in ALLOWED)
+
+
+def own_lessons() -> Path | None:
+    """Where an instructor's own checks and notebooks have been built. It holds no answer."""
+    return Path(os.environ[OWN_LESSONS]) if os.environ.get(OWN_LESSONS) else None
 
 
 def is_allowed(module: str) -> bool:

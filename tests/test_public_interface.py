@@ -18,9 +18,12 @@ from autograder import cli
 ROOT = Path(__file__).parents[1]
 
 PARAMETERS = {
-    "dp_lessons:use_gpus": "n",
-    "dp_lessons:simulated_gpus": "n",
+    "dp_lessons:use_gpus": "n memory simulate",
+    "dp_lessons:simulated_gpus": "n memory",
     "dp_lessons:launch": "fn world_size args timeout",
+    "dp_lessons:watch_memory": "",
+    "dp_lessons:trace_ranks": "train world_size args steps timeout nodes",
+    "dp_lessons:diagnose_ranks": "train world_size args steps timeout nodes ignore",
     "dp_lessons:trace": "wrapped args kwargs",
     "dp_lessons:diagnose": "module args kwargs dim gpus ignore",
     "dp_lessons:exercise": "exercise_id",
@@ -67,29 +70,36 @@ NAMES = {
     "autograder.results": "Results",
     # What released notebooks import.
     "dp_lessons.lessons.capstone": "InheritedTagger recordings",
+    "dp_lessons.lessons.final": "TinyTransformer sentences sound_step",
+    "dp_lessons.lessons.the_hang": "flight_dumps",
+    "dp_lessons.render.diagram": "diagram",
+    "autograder.hidden": "points",
 }
 FLAGS = {
     "dp-lessons start": "--no-lab",
     "dp-lessons status": "",
     "dp-lessons check": "--dir --timeout",
     "dp-lessons reset": "--dir",
-    "dp-lessons run": "--gpus",
-    "dp-lessons diagnose": "--json --dim --gpus --ignore",
+    "dp-lessons run": "--gpus --memory --ranks --nodes",
+    "dp-lessons diagnose": "--json --dim --gpus --ignore --ranks --nodes --steps --timeout --html",
     "dp-lessons doctor": "",
-    "dp-grade release": "--out --bundle",
+    "dp-grade release": "--out --bundle --course",
     "dp-grade sample-class": "--out",
     "dp-grade grade": "--out --roster --lesson --timeout --memory --jobs --fresh --layout "
-    "--replace --assignment",
+    "--replace --assignment --course",
     "dp-grade formgrader": "--out",
-    "dp-grade report": "--out",
-    "dp-grade gradescope": "--out --lesson",
+    "dp-grade report": "--out --course",
+    "dp-grade gradescope": "--out --lesson --course",
     "dp-grade forget": "--out --lesson --student --undo",
     "dp-grade settle": "--out --lesson --student --all",
     "dp-grade restore": "--out",
+    "dp-grade new-lesson": "--out --course",
+    "dp-grade verify": "--course --lesson --times",
 }
 TARGETS = (
     "help setup lab status release sample-class grade formgrader gradescope site notebooks lint "
-    "test test-gpu test-torch test-transformers test-install sweep bench"
+    "test test-gpu test-torch test-transformers test-install sweep bench test-models test-stacks "
+    "test-hosted test-repeats"
 )
 KINDS = (
     "unmoved-attribute cpu-tensor-in-forward fixed-device lost-write created-in-forward "

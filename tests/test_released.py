@@ -3,14 +3,18 @@
 import csv
 import json
 import shutil
+import zipfile
 from pathlib import Path
 
 import pytest
 
 import dp_lessons
 from autograder.grading import Options, grade, report
+from autograder.intake.cells import attempts
+from autograder.intake.notebook import read_notebook
 from autograder.store import formats
 from autograder.store.records import Mark, Person, Student, Term, Work
+from tests.grading.handins import COURSE
 
 FORMAT_1 = Path(__file__).parent / "released" / "format_1"
 
@@ -47,6 +51,13 @@ def test_a_learners_folder_keeps_its_progress_and_its_notebook_is_graded(tmp_pat
     assert list(lesson.statuses.values()) == ["passed", "passed", "failed", "not_attempted"]
     scores = grade(tmp_path / "work", tmp_path / "out").scores()
     assert [score.status for _, _, score in scores] == list(lesson.statuses.values())
+
+
+def test_an_untouched_notebook_of_an_earlier_release_attempts_nothing():
+    with zipfile.ZipFile(FORMAT_1 / "notebooks.zip") as archive:
+        notebooks = {name[:-6]: read_notebook(archive.read(name)) for name in archive.namelist()}
+    assert len(notebooks) == 11
+    assert [name for name, each in notebooks.items() if attempts(each, COURSE[name])] == []
 
 
 @pytest.mark.parametrize("record", [Mark("passed"), Person(), Work({}), Student("a"), Term()])

@@ -16,6 +16,7 @@ ANSWERS = {
     "out-of-memory/load": [
         wrong("to its own GPU", "a second copy", {'"cpu"': '"cuda"'}),
         wrong("on rank 0", "not loaded", {"    model.load": "    dist.get_rank() or model.load"}),
+        wrong("assigned", None, {'"cpu")': '"cpu"), assign=True'}),
         right("a function", {'"cpu"': "lambda storage, place: storage"}),
     ],
     "out-of-memory/optimizer": [

@@ -44,6 +44,7 @@ ANSWERS = {
             {"    state = {": "    if dist.get_rank() == 0: state = {"},
         ),
         wrong("local slices", "saves shards", {WHOLE: "value.to_local().cpu()"}),
+        wrong("left on the GPU", "saved from a GPU", {".cpu()": ""}),
         wrong("all write", "not one writer", {"dist.get_rank() == 0": "True"}),
         right(
             "torch's own",

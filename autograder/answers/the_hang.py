@@ -74,15 +74,11 @@ ANSWERS = {
             },
         ),
         right(
-            "looks at the averaged gradients",
-            """
-            def safe_step(model, optimizer, x, y):
-                optimizer.zero_grad()
-                F.mse_loss(model(x), y).backward()
-                if finite := all(p.grad.isfinite().all() for p in model.parameters()):
-                    optimizer.step()
-                return finite
-            """,
+            "adds the losses up",
+            {
+                "(~loss.isfinite()).int()": "loss.detach().clone()",
+                "if bad_ranks": "if not bad_ranks.isfinite()",
+            },
         ),
     ],
     "the-hang/ragged": [

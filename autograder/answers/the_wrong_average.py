@@ -34,6 +34,15 @@ ANSWERS = {
                 "F.mse_loss(model(x), y)": "F.mse_loss(out, y)",
             },
         ),
+        wrong(
+            "one backward",
+            "no accumulation",
+            """
+            def accumulate_quietly(model, micro_batches):
+                x, y = map(torch.cat, zip(*micro_batches))
+                F.mse_loss(model(x), y).backward()
+            """,
+        ),
         wrong("all inside", "never averaged", {"number == len(micro_batches)": "False"}),
         right(
             "the last one apart",
@@ -67,7 +76,7 @@ ANSWERS = {
     ],
     "the-wrong-average/contrastive": [
         wrong("a plain gather", "gather cuts the gradient", {GATHER: f"{GATHER}.detach()"}),
-        wrong("only its own gradient", None, {"dist.all_reduce(total)": "pass"}),
+        wrong("only its own gradient", "wrong gradient", {"dist.all_reduce(total)": "pass"}),
         right(
             "the whole loss on every rank",
             """

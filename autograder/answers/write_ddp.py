@@ -6,14 +6,16 @@ EVERYTHING = "(*model.parameters(), *model.buffers())"
 ANSWERS = {
     "write-ddp/broadcast": [
         wrong("parameters only", "misses some", {EVERYTHING: "model.parameters()"}),
+        wrong("the state dict", "misses some", {EVERYTHING: "model.state_dict().values()"}),
         wrong("from the last rank", None, {"src=0": "src=dist.get_world_size() - 1"}),
         right(
-            "a state dict as an object",
+            "as objects",
             """
             def copy_from_rank_0(model):
-                box = [{name: value.cpu() for name, value in model.state_dict().items()}]
-                dist.broadcast_object_list(box)
-                model.load_state_dict(box[0])
+                own = [each.data for each in (*model.buffers(), *model.parameters())]
+                dist.broadcast_object_list(box := [each.cpu() for each in own])
+                for target, value in zip(own, box):
+                    target.copy_(value)
             """,
         ),
     ],

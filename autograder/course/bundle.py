@@ -3,15 +3,18 @@
 import json
 import re
 import zipfile
+from collections.abc import Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 
 from autograder.course.notebooks import course_notebooks
 from dp_lessons import layout
+from dp_lessons.exercises import Lesson
+from dp_lessons.lessons import CHOSEN, all_lessons
 
 INSTRUCTORS_ONLY = {
     *("nbgrader", "jupytext", "nbconvert", "jinja2", "filelock", "tqdm"),
-    *("beautifulsoup4", "markdown-it-py", "openpyxl"),
+    *("beautifulsoup4", "markdown-it-py", "openpyxl", "pydantic", "tzdata", "dateparser"),
 }
 
 README = """\
@@ -28,7 +31,9 @@ JupyterLab opens at the start page. Before you hand a notebook in, save it and r
 
     dp-lessons check notebooks/02_lost_buffers.ipynb
 
-On Colab, upload the zip file and a notebook, and run `%pip install student-bundle.zip`.
+On Colab or Kaggle, upload the zip file and a notebook, and run this in a new first cell:
+
+    %pip install --no-deps student-bundle.zip
 """
 
 PYPROJECT = """\
@@ -57,9 +62,11 @@ packages = ["dp_lessons"]
 """
 
 
-def build_bundle(zip_path: Path) -> Path:
-    """Write the bundle. The same sources always give the same bytes."""
-    files = _contents()
+def build_bundle(
+    zip_path: Path, lessons: Sequence[Lesson] = (), notes: Mapping[str, str] = {}
+) -> Path:
+    """Write the bundle, of `lessons` or of all. The same sources always give the same bytes."""
+    files = _contents(lessons or all_lessons(), notes)
     zip_path.parent.mkdir(parents=True, exist_ok=True)
     with zipfile.ZipFile(zip_path, "w") as archive:
         for name, content in sorted(files.items()):
@@ -69,9 +76,15 @@ def build_bundle(zip_path: Path) -> Path:
     return zip_path
 
 
-def _contents() -> dict[str, bytes]:
+def _contents(lessons: Sequence[Lesson], notes: Mapping[str, str]) -> dict[str, bytes]:
     paths = layout.shipped_files("dp_lessons")
     files = {path.relative_to(layout.HOME).as_posix(): path.read_bytes() for path in paths}
+    modules = [lesson.name[3:] for lesson in lessons]
+    files[f"dp_lessons/lessons/{CHOSEN.name}"] = "\n".join(modules).encode()
+    for path in own.glob("*.py") if (own := layout.own_lessons()) else ():
+        if path.stem in modules:
+            files[f"dp_lessons/lessons/{path.name}"] = path.read_bytes()
+    files = {name: data for name, data in files.items() if "/_notebooks/" not in name}
 
     installed = Path(__file__).parent / "_kernels"
     kernels = installed if installed.is_dir() else layout.HOME / "kernels"
@@ -79,7 +92,7 @@ def _contents() -> dict[str, bytes]:
         files[f"kernels/{path.parent.name}/kernel.json"] = path.read_bytes()
 
     # One copy to work in, and one that stays pristine for `dp-lessons reset`.
-    for name, text in course_notebooks().items():
+    for name, text in course_notebooks(lessons, notes).items():
         files[f"notebooks/{name}"] = files[f"dp_lessons/_notebooks/{name}"] = text.encode()
     return files | {"README.md": README.encode(), "pyproject.toml": _pyproject().encode()}
 

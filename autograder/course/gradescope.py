@@ -12,6 +12,7 @@ from dp_lessons import layout
 _REQUIRED = (
     *("torch", "numpy", "matplotlib", "ipython", "cloudpickle"),
     *("psutil", "jinja2", "tqdm", "filelock", "beautifulsoup4", "markdown-it-py"),
+    *("pydantic", "tzdata"),
 )
 
 _SETUP = """\
@@ -36,8 +37,11 @@ PYTHONPATH="$root/source" exec "$python" -P -m autograder.gradescope "$root" {le
 """
 
 
-def build_autograder(zip_path: Path, lessons: Sequence[str]) -> None:
-    """With no `lessons`, the autograder marks whichever the student hands in."""
+def build_autograder(zip_path: Path, lessons: Sequence[str], policy: str = "") -> None:
+    """With no `lessons`, the autograder marks whichever the student hands in.
+
+    `policy` is the text of a course file.
+    """
     pins = "".join(f"{name}=={version(name).partition('+')[0]}\n" for name in _REQUIRED)
     scripts = {
         "setup.sh": _SETUP.format(python=f"{sys.version_info.major}.{sys.version_info.minor}"),
@@ -50,6 +54,7 @@ def build_autograder(zip_path: Path, lessons: Sequence[str]) -> None:
             entry.external_attr = 0o100755 << 16
             archive.writestr(entry, text)
         archive.writestr("requirements.txt", pins)
+        archive.writestr("course.toml", policy)
         for name, path in _sources():
             archive.writestr(name, path.read_bytes())
 
@@ -63,3 +68,5 @@ def _sources() -> Iterator[tuple[str, Path]]:
             yield path.relative_to(layout.HOME).as_posix(), path
     for path in sorted(notebook_folder().glob("*.ipynb")):
         yield f"dp_lessons/_notebooks/{path.name}", path
+    for path in sorted(own.glob("*.*")) if (own := layout.own_lessons()) else ():
+        yield f"dp_lessons/{'lessons' if path.suffix == '.py' else '_notebooks'}/{path.name}", path

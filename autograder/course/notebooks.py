@@ -1,6 +1,7 @@
 """Makes the learner's and the master notebook of a lesson, with nbgrader's metadata."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,19 +9,25 @@ import nbformat
 from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
-from autograder.course.source import SourceCell, read_cells, read_lesson, source_folder
+from autograder.course.source import SourceCell, read_cells, read_lesson, references, source_folder
 from dp_lessons.exercises import Exercise, Lesson
 from dp_lessons.lessons import all_lessons
 
 FORMAT = 1
 START_PAGE = "start_here"
-PARTS = {"00": "Part I: DataParallel, and the way to DDP", "11": "Part II: DDP and FSDP"}
+# By the number of each part's first lesson.
+PARTS = {
+    "00": "Part I: DataParallel, and the way to DDP",
+    "11": "Part II: DDP and FSDP",
+    "19": "Your instructor's own lessons",
+}
 PATHS = """\
 A lesson takes 30 to 45 minutes, and the capstone and the final about an hour. Take them in order,
 or take a short path:
 
 - **Only the five forum failures of DataParallel:** lessons 00 to 05.
-- **Only DDP:** lesson 09 (without its exercise 4), then 11 to 15. Add 16 and 17 for FSDP."""
+- **Only DDP:** lesson 09, then 11 to 15, and 16 and 17 for FSDP. Skip exercise 4 of lesson 09 and
+  exercise 5 of lesson 13, which build on Part I."""
 
 IMPORT_GUARD = """\
 try:
@@ -29,7 +36,7 @@ except ModuleNotFoundError:
     raise SystemExit(
         "The course's package is not installed in this kernel. In a new cell, run\\n"
         "    %pip install path/to/student-bundle.zip\\n"
-        "(or the path of your clone of the course), then restart the kernel."
+        "(on Colab or Kaggle, add --no-deps), then restart the kernel."
     ) from None"""
 
 
@@ -40,11 +47,11 @@ def learner_notebook(lesson: Lesson, answers: Mapping[str, str] | None = None) -
 
 def master_notebook(lesson: Lesson) -> NotebookNode:
     """The notebook with the reference answers and the hidden checks."""
-    return _lesson_notebook(lesson, {e.id: e.reference() for e in lesson.exercises}, hidden=True)
+    return _lesson_notebook(lesson, references(lesson), hidden=True)
 
 
-def start_page() -> NotebookNode:
-    table = lesson_table(".ipynb")
+def start_page(lessons: Sequence[Lesson] = (), notes: Mapping[str, str] = {}) -> NotebookNode:
+    table = lesson_table(".ipynb", lessons, notes)
     cells = [
         _cell(SourceCell(cell.role, cell.source.replace("{lessons}", table)), f"start-{number}")
         for number, cell in enumerate(read_cells(source_folder() / f"{START_PAGE}.py"))
@@ -52,20 +59,33 @@ def start_page() -> NotebookNode:
     return _notebook(cells, {"format": FORMAT})
 
 
-def lesson_table(ending: str) -> str:
-    lines = [PATHS]
-    for lesson in all_lessons():
-        if part := PARTS.get(lesson.name[:2]):
-            lines += ["", f"## {part}", "", "| Lesson | What goes wrong |", "|:--|:--|"]
+def lesson_table(ending: str, lessons: Sequence[Lesson] = (), notes: Mapping[str, str] = {}) -> str:
+    """Of `lessons`, or of all. `notes` adds to a lesson's row, by its name."""
+    lessons = lessons or all_lessons()
+    lines = [PATHS] if len(lessons) == len(all_lessons()) else []
+    for lesson in lessons:
+        part = "## " + PARTS[max(first for first in PARTS if first <= lesson.name)]
+        if part not in lines:
+            lines += ["", part, "", "| Lesson | What goes wrong |", "|:--|:--|"]
         link = f"[{lesson.name[:2]} · {lesson.title}]({lesson.name}{ending})"
-        lines.append(f"| {link} | {lesson.summary} |")
+        about = ". ".join(filter(None, [lesson.summary, notes.get(lesson.name)]))
+        lines.append(f"| {link} | {about} |")
     return "\n".join(lines)
 
 
-def course_notebooks() -> dict[str, str]:
-    """The text of everything in course/notebooks, by file name."""
-    notebooks = {lesson.name: learner_notebook(lesson) for lesson in all_lessons()}
-    notebooks[START_PAGE] = start_page()
+def course_notebooks(
+    lessons: Sequence[Lesson] = (), notes: Mapping[str, str] = {}
+) -> dict[str, str]:
+    """The text of each notebook, by file name. With no arguments, that of course/notebooks."""
+    notebooks = {lesson.name: learner_notebook(lesson) for lesson in lessons or all_lessons()}
+    notebooks[START_PAGE] = start_page(lessons, notes)
+
+    def unlink_absent(link: re.Match[str]) -> str:
+        return link[0] if link[3] in notebooks else "" if link[1] else link[2]
+
+    for cell in (cell for notebook in notebooks.values() for cell in notebook.cells):
+        if cell.cell_type == "markdown":
+            cell.source = re.sub(r"(Next: )?\[([^]]+)]\((\w+)\.ipynb\)", unlink_absent, cell.source)
     return {f"{name}.ipynb": nbformat.writes(nb) + "\n" for name, nb in notebooks.items()}
 
 

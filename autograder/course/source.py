@@ -5,6 +5,8 @@ definitions, `answer="<exercise id>"` for a starter. `task="<exercise id>"` mark
 sets an exercise. A cell that only imports from `dp_lessons.lessons` and has `listing=true` is
 replaced by the source of what it imports, so that a broken model is written once. A demonstration
 that plots has `alt="what the figure shows"`. Text with `only="lab"` is left off the site.
+In an instructor's own lesson, `reference="<id>"` and `wrong="<id>"` hold answers, and reach no
+learner's notebook.
 """
 
 import ast
@@ -25,11 +27,15 @@ class SourceError(ValueError):
 
 @dataclass(frozen=True)
 class SourceCell:
-    role: str  # "text", "task", "setup", "demo" or "answer"
+    role: str  # "text", "task", "setup", "demo", "answer", "reference" or "wrong"
     source: str
     exercise: str | None = None
     alt: str = ""
     only: str = ""
+
+
+SECRET_ROLES = ("reference", "wrong")
+OWN_SOURCES: dict[str, Path] = {}  # of an instructor's lessons, by name, while they are installed
 
 
 def source_folder() -> Path:
@@ -38,8 +44,9 @@ def source_folder() -> Path:
 
 
 def read_lesson(lesson: Lesson) -> list[SourceCell]:
-    path = source_folder() / f"{lesson.name}.py"
-    cells = read_cells(path)
+    """The cells that learners get."""
+    path = OWN_SOURCES.get(lesson.name, source_folder() / f"{lesson.name}.py")
+    cells = [cell for cell in read_cells(path) if cell.role not in SECRET_ROLES]
     found = [(cell.role, cell.exercise) for cell in cells if cell.exercise]
     expected = [(role, item.id) for item in lesson.exercises for role in ("task", "answer")]
     if found != expected:
@@ -50,12 +57,26 @@ def read_lesson(lesson: Lesson) -> list[SourceCell]:
     return cells
 
 
+def own_answers(lesson: Lesson, role: str) -> list[tuple[str, str]]:
+    """The exercise and the text of each reference or wrong answer in an instructor's lesson."""
+    cells = read_cells(OWN_SOURCES[lesson.name]) if lesson.name in OWN_SOURCES else []
+    return [(cell.exercise or "", cell.source) for cell in cells if cell.role == role]
+
+
+def references(lesson: Lesson) -> dict[str, str]:
+    if lesson.name in OWN_SOURCES:
+        return dict(own_answers(lesson, "reference"))
+    return {item.id: item.reference() for item in lesson.exercises}
+
+
 def read_cells(path: Path) -> list[SourceCell]:
     # Without comment_magics=False, a comment such as "# why?" would turn into code.
     form = {"extension": ".py", "format_name": "percent", "comment_magics": False}
     cells = []
     for cell in jupytext.reads(path.read_text(encoding="utf-8"), form).cells:
         header = {k: v for k, v in cell.metadata.items() if k != "lines_to_next_cell"}
+        if re.search(r"(?m)^\s*# ?%%", cell.source):  # or an answer could stay in a starter
+            raise SourceError(f"{path.name}: cannot read a cell header in {cell.source[:300]!r}")
         source = _listing(cell.source) if header.pop("listing", False) else cell.source.strip()
         match cell.cell_type, list(header.items()):
             case "markdown", []:
@@ -66,6 +87,8 @@ def read_cells(path: Path) -> list[SourceCell]:
                 cells.append(SourceCell("task", source, exercise))
             case _, [("answer", str(exercise))]:
                 cells.append(SourceCell("answer", source, exercise))
+            case _, [("reference" | "wrong" as role, str(exercise))]:
+                cells.append(SourceCell(role, source, exercise))
             case "code", [("role", "setup")]:
                 cells.append(SourceCell("setup", source))
             case "code", []:

@@ -7,6 +7,7 @@ from typing import Literal
 
 from autograder.catalogue import ExerciseInfo, LessonInfo, exercise_of, role
 from autograder.intake.notebook import Notebook, squeezed
+from autograder.store.records import digest
 
 MAX_WRITTEN = 50_000  # characters
 
@@ -14,6 +15,8 @@ _MARKER = re.compile(r"^\s*# ?Answer: ?([\w/-]+)", re.M)
 
 # "answer" is an answer cell that has been edited, and "text" one that has been made Markdown.
 Role = Literal["setup", "demo", "check", "starter", "answer", "text", "own"]
+# By the digest of its code: a starter of an earlier release, which is no attempt either.
+_EARLIER: dict[str, tuple[Role, str | None]] = {"d2238444f24d": ("starter", "split-args/whole")}
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ def code_cells(notebook: Notebook, lesson: LessonInfo) -> list[CodeCell]:
         named += [name for name in _MARKER.findall(cell.source) if name in labels.values()]
         code, exercise = _code(cell.source), next(iter(named), None)
         kind: Role = "answer" if exercise else "own"
+        kind, exercise = _EARLIER.get(digest(code)[:12], (kind, exercise))
         kind, exercise = _released(lesson).get(code, (kind, exercise))
         if cell.kind == "markdown" and kind == "answer":
             kind = "text"

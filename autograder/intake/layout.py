@@ -39,6 +39,7 @@ class Handin:
     files: list[File] = field(default_factory=list)
     group: str = ""
     attention: list[str] = field(default_factory=list)
+    times: dict[str, str] = field(default_factory=dict)  # by folder, or "" for all
 
 
 @dataclass

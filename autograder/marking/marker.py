@@ -39,7 +39,8 @@ class Marker:
         exercises = [item for item in lesson.exercises if not item.written]
         names = [item.answer for item in exercises]
         job = Job(lesson.sources("setup"), names, self._limits, exercises[0].distributed, files)
-        key = json.dumps([gpu_mode(), lesson.name, asdict(job), [vars(cell) for cell in cells]])
+        about = gpu_mode(), lesson.name, lesson.checks_digest, asdict(job)
+        key = json.dumps([*about, [vars(cell) for cell in cells]])
         if (stored := self._stored.get(key)) is not None:
             return {id: Marked(**m | {"mark": Mark(**m["mark"])}) for id, m in stored.items()}
 

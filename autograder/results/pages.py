@@ -66,7 +66,7 @@ def write_pages(folder: Folder, results: Results) -> None:
     latest = results.latest or results.lessons
     handed_in = [s for s in results.sheets if any(s.lessons[x.name].work.file for x in latest)]
     totals = [_points(sheet, latest) for sheet in handed_in]
-    maximum = sum(lesson.points for lesson in latest)
+    maximum = sum(lesson.worth for lesson in latest)
     report = pages.get_template("report.html").render(
         results=results,
         latest=latest,
@@ -85,11 +85,13 @@ def write_pages(folder: Folder, results: Results) -> None:
 
 
 def _points(sheet: Sheet, lessons: list[LessonInfo]) -> float:
-    return sum(sheet.lessons[lesson.name].points for lesson in lessons)
+    return sum(sheet.lessons[lesson.name].weighted for lesson in lessons)
 
 
-def _histogram(totals: list[float], maximum: int) -> list[int]:
-    counts = Counter(min(max(int(_BINS * total / maximum), 0), _BINS - 1) for total in totals)
+def _histogram(totals: list[float], maximum: float) -> list[int]:
+    counts = Counter(
+        min(max(int(_BINS * total / (maximum or 1)), 0), _BINS - 1) for total in totals
+    )
     return [counts[index] for index in range(_BINS)]
 
 
@@ -100,7 +102,10 @@ def _tallies(results: Results) -> dict[str, _Tally]:
             tally = tallies[score.exercise.id]
             tally.handed_in += 1
             tally.attempted += score.status != "not_attempted"
-            tally.passed += score.points >= score.exercise.points
+            item = score.exercise
+            tally.passed += (
+                score.status == "passed" if item.optional else score.points >= item.points
+            )
             tally.pending += score.pending
     return tallies
 

@@ -6,9 +6,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from autograder.catalogue import Course, ExerciseInfo, LessonInfo
+from autograder.policy.lateness import Lateness, lateness
 from autograder.store.gradebook import ByHand, Gradebook, automatic_score, final_score
 from autograder.store.records import Mark, Student, Term, Work, digest, number
+from dp_lessons.render.wording import count
 
+OPTIONAL = "This exercise is optional, and does not count."
 _UNGRADED = Mark(
     "grader_error",
     "This exercise has not been graded yet.",
@@ -41,7 +44,9 @@ class Score:
     def remarks(self) -> list[str]:
         """What the student is told, but for the instructor's comment."""
         remarks = [self.mark.feedback, *self.mark.notes]
-        if self.by_hand.score is not None:
+        if self.exercise.optional:
+            remarks.append(OPTIONAL)
+        elif self.by_hand.score is not None:
             automatic = automatic_score(self.exercise, self.mark)
             if automatic is None:
                 remarks = ["Marked by hand."]
@@ -53,6 +58,8 @@ class Score:
 
     @property
     def attention(self) -> str:
+        if self.exercise.optional:
+            return ""
         if self.by_hand.stale:
             return "The answer has changed since it was marked by hand. That mark still counts."
         if self.by_hand.score is not None:
@@ -68,10 +75,40 @@ class LessonScore:
     work: Work
     scores: list[Score]
     flagged: bool
+    late: Lateness = field(default_factory=Lateness)
+
+    @property
+    def earned(self) -> float:
+        return sum(score.points for score in self.scores)
+
+    @property
+    def penalty(self) -> float:
+        return round(max(self.earned, 0) * self.late.share_lost, 4)
 
     @property
     def points(self) -> float:
-        return sum(score.points for score in self.scores)
+        return self.earned - self.penalty
+
+    @property
+    def weighted(self) -> float:
+        """What it adds to the total."""
+        return self.points * self.lesson.rules.weight
+
+    @property
+    def timing(self) -> str:
+        """What the student is told about the due date, if there is one."""
+        late, shown = self.late, self.lesson.rules.shown
+        if not (late.due and late.handed_in):
+            return ""
+        extended = " with your extension" * (late.due != self.lesson.rules.due)
+        text = f"Due {shown(late.due)}{extended}, and handed in {shown(late.handed_in)}"
+        if not late.days:
+            return f"{text}: on time."
+        return (
+            f"{text}: {count(late.days, 'day')} late. Earned {number(self.earned)}, less a penalty "
+            f"of {number(self.penalty)} ({number(100 * late.share_lost)}%), gives "
+            f"{number(self.points)}."
+        )
 
     @property
     def pending(self) -> int:
@@ -98,11 +135,11 @@ class Sheet:
 
     @property
     def points(self) -> float:
-        return sum(lesson.points for lesson in self.lessons.values())
+        return sum(lesson.weighted for lesson in self.lessons.values())
 
     @property
-    def pending(self) -> int:
-        return sum(lesson.pending for lesson in self.lessons.values())
+    def pending(self) -> float:
+        return sum(each.pending * each.lesson.rules.weight for each in self.lessons.values())
 
     @property
     def extra_credit(self) -> float:
@@ -138,6 +175,7 @@ class Results:
     term: Term
     ran: int = 0  # how many notebooks this run sent to the sandbox
     upload_notes: list[str] = field(default_factory=list)
+    policy_notes: list[str] = field(default_factory=list)
 
     @cached_property
     def last_change(self) -> int:
@@ -174,8 +212,8 @@ class Results:
                     yield sheet, name, work
 
     @property
-    def max_points(self) -> int:
-        return sum(lesson.points for lesson in self.lessons)
+    def max_points(self) -> float:
+        return sum(lesson.worth for lesson in self.lessons)
 
     def scores(self) -> Iterator[tuple[Sheet, LessonScore, Score]]:
         for sheet in self.sheets:
@@ -214,6 +252,7 @@ def _todos(sheet: Sheet) -> Iterator[tuple[Todo, bool]]:
 
 def collect(course: Course, students: list[Student], gradebook: Gradebook, term: Term) -> Results:
     lessons = [lesson for name, lesson in course.items() if name in term.due]
+    lessons = [lesson for lesson in lessons if lesson.rules.is_set]
     students = [student for student in students if not student.forgotten]
     by_hand, flagged = gradebook.by_hand(), gradebook.flagged()
     sheets = []
@@ -232,6 +271,7 @@ def collect(course: Course, students: list[Student], gradebook: Gradebook, term:
                 for exercise in lesson.exercises
             ]
             is_flagged = (student.safe_id, lesson.name) in flagged
-            sheet.lessons[lesson.name] = LessonScore(lesson, work, scores, is_flagged)
+            late = lateness(lesson.rules, student.key, work.handed_in)
+            sheet.lessons[lesson.name] = LessonScore(lesson, work, scores, is_flagged, late)
         sheets.append(sheet)
     return Results(lessons, sheets, term)

@@ -41,7 +41,9 @@ def write_tables(folder: Folder, results: Results) -> None:
 def _grades(results: Results) -> Iterator[Row]:
     yield "student", "lesson", "exercise", "score", "max_score", "status", "note"
     for sheet, lesson, score in results.scores():
-        remarks = score.mark.notes if score.status == "passed" else score.remarks
+        is_plain = score.status == "passed" and not score.exercise.optional
+        remarks = score.mark.notes if is_plain else score.remarks
+        remarks = [*remarks, *[lesson.timing] * bool(lesson.penalty)]
         yield (
             sheet.student.key,
             lesson.lesson.name,
@@ -61,5 +63,5 @@ def _totals(results: Results) -> Iterator[Row]:
         yield (
             *(sheet.student.key, sheet.points, results.max_points, sheet.pending),
             *(person.name, person.id or person.canvas_id, person.email),
-            *(sheet.lessons[name].points for name in names),
+            *(sheet.lessons[name].weighted for name in names),
         )

@@ -20,6 +20,7 @@ from autograder.errors import GradingError
 from autograder.sandbox.jobs import Job, Stopped, describe_gaps
 from autograder.sandbox.kernel import Kernel
 from autograder.sandbox.watchdog import Watchdog, kill_tree
+from dp_lessons import layout
 
 CAN_FORK = sys.platform == "linux"
 
@@ -62,7 +63,10 @@ class Sandbox:
     told, before any student code runs, what this machine cannot confine.
     """
 
-    def __init__(self, private: Sequence[Path], warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, private: Sequence[Path], warn: Callable[[str], None], own_lessons: Path | None = None
+    ) -> None:
+        self.own_lessons = own_lessons  # the folder that an instructor's were built into
         self._private = [str(path.resolve()) for path in private]
         self._warn = warn
         self._lock = threading.RLock()
@@ -168,6 +172,7 @@ class Sandbox:
         environment = {name: os.environ[name] for name in _INHERITED if name in os.environ}
         environment |= _FIXED | {"DP_LESSONS_GPUS": gpu_mode()}
         environment["IPYTHONDIR"] = os.path.join(self._scratch, ".ipython")
+        environment[layout.OWN_LESSONS] = str(self.own_lessons or "")
         if gpu_mode() == "simulated":
             environment["CUDA_VISIBLE_DEVICES"] = ""
         if CAN_FORK:

@@ -27,7 +27,7 @@ def secrets() -> set[Path]:
 
 def libraries() -> set[Path]:
     """Folders that imports search, and so must be able to list."""
-    return _import_path() - _checkout() | {PACKAGE}
+    return _import_path() - _checkout() | {PACKAGE, *filter(None, [layout.own_lessons()])}
 
 
 def readable(private: Iterable[Path]) -> list[Path]:

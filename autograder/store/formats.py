@@ -16,7 +16,7 @@ _PERSON = ("name", "id", "login", "email", "section", "canvas_id", "moodle_id")
 _MARK = ("status", "feedback", "notes", "mistake", "attention", "answer", "share")
 _WORK = (
     *("file", "batch", "moodle_id", "notes", "attention"),
-    *("upload", "changed_in", "lowered", "upload_run", "uploaded"),
+    *("upload", "handed_in", "changed_in", "lowered", "upload_run", "uploaded"),
 )
 _STUDENT = ("key", "handles", "attention", "told", "seen_in", "forgotten")
 _TERM = (
@@ -79,6 +79,7 @@ def is_digest_from_1(stored: str, answer: str) -> bool:
 
 def _student_from_1(old: Document) -> Document:
     added = {"upload": 0, "changed_in": 0, "lowered": "", "upload_run": 0, "uploaded": None}
+    added |= {"handed_in": ""}
     lessons = {name: work | added for name, work in old["lessons"].items()}
     for work in lessons.values():
         work["marks"] = {item: mark | {"share": 0.0} for item, mark in work["marks"].items()}

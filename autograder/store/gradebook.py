@@ -10,6 +10,7 @@ import sqlite3
 import uuid
 from collections.abc import Collection
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from autograder.catalogue import ExerciseInfo, LessonInfo, exercise_of
 from autograder.store.records import Mark, Student, Work
 
 COURSE_ID = "dp-lessons"
+_EPOCH = datetime(1970, 1, 1)  # a length of time is stored as a time this long after it
 _WAIT = 60  # seconds, should Formgrader be writing
 
 _BY_HAND = """
@@ -66,7 +68,7 @@ class ByHand:
 
 
 def automatic_score(exercise: ExerciseInfo, mark: Mark) -> float | None:
-    if mark.status in ("needs_marking", "grader_error"):
+    if mark.status in ("needs_marking", "grader_error") and not exercise.optional:
         return None
     if mark.status == "passed":
         return float(exercise.points)
@@ -75,8 +77,13 @@ def automatic_score(exercise: ExerciseInfo, mark: Mark) -> float | None:
 
 def final_score(exercise: ExerciseInfo, mark: Mark, by_hand: ByHand) -> float | None:
     """None while the exercise waits for a person, or for another run."""
-    score = automatic_score(exercise, mark) if by_hand.score is None else by_hand.score
+    is_automatic = by_hand.score is None or exercise.optional
+    score = automatic_score(exercise, mark) if is_automatic else by_hand.score
     return None if score is None else score + by_hand.extra_credit
+
+
+def _stored_time(moment: datetime | None) -> str | None:
+    return f"{moment:%Y-%m-%d %H:%M:%S.%f}" if moment else None
 
 
 class Gradebook:
@@ -121,6 +128,32 @@ class Gradebook:
             for exercise in lesson.exercises:
                 if mark := work.marks.get(exercise.id):
                     self._put_grade(handed, exercise, mark, exercise.id in changed)
+
+    def record_times(
+        self,
+        student: Student,
+        lesson: LessonInfo,
+        handed_in: datetime | None,
+        due: datetime | None,
+        penalty: float,
+    ) -> None:
+        """Fill nbgrader's columns for a due date. `due` is the student's own."""
+        usual = lesson.rules.due
+        with self._db:
+            assignment, notebook = self._register(lesson)
+            key = {"assignment_id": assignment, "student_id": student.safe_id}
+            if (submission := self._find("submitted_assignment", key)) is None:
+                return
+            extension = _EPOCH + (due - usual) if due and usual and due != usual else None
+            times = {"timestamp": _stored_time(handed_in), "extension": _stored_time(extension)}
+            self._put("submitted_assignment", key, times)
+            key = {"assignment_id": submission, "notebook_id": notebook}
+            self._put("submitted_notebook", key, {"late_submission_penalty": penalty or None})
+
+    def set_due_date(self, lesson: LessonInfo) -> None:
+        with self._db:
+            values = {"duedate": _stored_time(lesson.rules.due)}
+            self._put("assignment", {"name": lesson.name}, values, {"course_id": COURSE_ID})
 
     def forget(self, student: Student, lessons: Collection[str]) -> None:
         """Delete the student's entries for these lessons, but none that a person has added to."""
@@ -194,6 +227,7 @@ class Gradebook:
             {"name": lesson.name, "assignment_id": assignment},
             {"kernelspec": json.dumps(lesson.notebook["metadata"]["kernelspec"])},
         )
+        worth = {exercise.id: exercise.points for exercise in lesson.exercises}
         for cell in filter(exercise_of, lesson.notebook["cells"]):
             about = cell["metadata"]["nbgrader"]
             key = {"name": about["grade_id"], "notebook_id": notebook}
@@ -201,7 +235,7 @@ class Gradebook:
             source = kind | {"locked": about["locked"], "source": cell["source"]}
             self._put("source_cell", key, initially=source)
             if about["grade"]:
-                points = kind | {"max_score": about["points"]}
+                points = kind | {"max_score": worth[exercise_of(cell) or ""]}
                 self._put("grade_cells", {"id": self._cell("GradeCell", key)}, points)
             if about["solution"]:
                 self._put("solution_cells", {"id": self._cell("SolutionCell", key)})

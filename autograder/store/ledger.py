@@ -31,6 +31,8 @@ class Ledger:
         work.changed_in, work.lowered = earlier.changed_in, earlier.lowered
         if work != earlier:
             work.changed_in, work.lowered = self._run, self._lowered(student, lesson, earlier, work)
+        else:
+            work.handed_in = work.handed_in or earlier.handed_in
         work.moodle_id = work.moodle_id or earlier.moodle_id
         work.upload_run = self._run
         student.lessons[name] = work

@@ -54,6 +54,7 @@ class Work:
     batch: str = field(default="", compare=False)  # the folder or archive that it came in
     moodle_id: str = field(default="", compare=False)
     upload: int = field(default=0, compare=False)  # Canvas numbers uploads as they arrive
+    handed_in: str = field(default="", compare=False)  # the time, as its source wrote it
     changed_in: int = field(default=0, compare=False)  # the number of a run
     lowered: str = field(default="", compare=False)  # which marks that run lowered
     upload_run: int = field(default=0, compare=False)  # the run whose upload files hold it

@@ -123,8 +123,8 @@ with dp_lessons.simulated_gpus(4):
 picture
 
 # %% [markdown]
-# Shards can be uneven, and a GPU can go without even when there are more rows than GPUs. The last
-# batch of an epoch finds this out for you.
+# Shards can be uneven, and a GPU can get nothing even when there are more rows than GPUs. This
+# often happens first in the last batch of an epoch.
 #
 # ## Replicate
 #

@@ -97,7 +97,8 @@ dp_lessons.trace(wrapped, 5 + torch.randn(8, 3).cuda())
 # ## The fix
 #
 # `a.lerp(b, t)` is `a + t * (b - a)`. The thread's author reported success with it, and the last
-# post asks how, unanswered. You are about to be able to reply.
+# post asks how. Nobody replied. As exercise 1 showed, `lerp` alone changes nothing. The answer is
+# `a.lerp_(b, t)`: in torch, a method whose name ends in `_` works in place.
 
 # %% [markdown] task="lost-buffers/in-place"
 # Repair this smaller layer so that both running statistics move under DataParallel. Only replica 0
@@ -219,7 +220,7 @@ class WholeBatchNorm(nn.Module):
 #
 # ## Sources
 #
-# - The PyTorch forum's thread "Module Buffers not updating in DataParrallel" (so spelt).
+# - The PyTorch forum's thread "Module Buffers not updating in DataParrallel" (its spelling).
 # - The warning on updates in `forward` in `help(nn.DataParallel)`.
 # - Further reading: `help(nn.SyncBatchNorm)`.
 #

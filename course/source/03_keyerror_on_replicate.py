@@ -22,7 +22,7 @@ from torch import Tensor, nn
 dp_lessons.use_gpus(2)
 
 # %% [markdown]
-# ## A red herring
+# ## A false clue
 #
 # The first post had a cut-down model like this one. **Predict:** what does it raise, and is
 # DataParallel to blame?
@@ -156,7 +156,7 @@ def fine_tune(wrapped, batches, frozen_steps):
 
 # %% [markdown]
 # This plots *your* `fine_tune`: how far each layer has moved from where it began. Once it is right,
-# the backbone's line lifts off at the thaw.
+# the backbone's line starts to rise at the thaw.
 
 # %% alt="How far the head and the backbone have moved at each step, with the thaw marked at step 10."
 torch.manual_seed(0)

@@ -107,7 +107,7 @@ def parallel_linear(x, weight, bias):  # all three are on GPU 0
 
 
 # %% [markdown]
-# ## It ran for a whole epoch, nearly
+# ## It fails on the last batch
 #
 # This model gets its table whole by taking one slice of a stack of copies.
 

@@ -160,7 +160,7 @@ print(tuple(saved["features"].shape), "on", saved["features"].device)
 # `layer` is somewhere inside `wrapped.module`, and runs once in each forward pass. Return its
 # output for the whole batch during one call of `wrapped(x)`: on GPU 0, with the rows in order and
 # the gradients intact, whichever replica finishes first. `wrapped.device_ids` starts with 0, and
-# may go on in any order. Leave no hook behind.
+# may go on in any order. With few rows, the last GPUs may get none. Leave no hook behind.
 
 
 # %% answer="replica-identity/hooks"

@@ -44,13 +44,13 @@ fresh.load_state_dict(checkpoint, strict=False)
 sum(torch.equal(a, b.cpu()) for a, b in zip(fresh.parameters(), wrapped.parameters(), strict=True))
 
 # %% [markdown]
-# The cure is to save `wrapped.module.state_dict()`. But other people's checkpoints come as they
-# come.
+# The cure is to save `wrapped.module.state_dict()`. But you cannot choose how other people saved
+# theirs.
 
 # %% [markdown] task="wrapper-and-batch-axis/checkpoints"
-# Load the checkpoint into the model, in all four cases: either may or may not come with a wrapper.
-# Layers can have any name but `module` itself: `se_module`, say. A checkpoint that really does not
-# fit must still raise, and the caller's dict must stay as it is.
+# Load the checkpoint into the model, in all four cases: the model may be wrapped or not, and so may
+# the one that was saved. Layers can have any name but `module` itself: `se_module`, say. A
+# checkpoint that really does not fit must still raise, and the caller's dict must stay as it is.
 
 
 # %% answer="wrapper-and-batch-axis/checkpoints"
@@ -121,9 +121,9 @@ for step, gap in enumerate((serial - parallel).abs().amax((1, 2)).tolist()):
 
 # %% [markdown]
 # GPU 1 got the second half of every sequence, and began it with no memory of the first.
-# `nn.DataParallel(model, dim=1)` would cut and join along another axis. Without that, pass a state
-# as well and you are lucky enough to get an exception, because a state is `(layers, rows, size)`
-# even with `batch_first=True`:
+# `nn.DataParallel(model, dim=1)` would cut and join along another axis. If you also pass a state,
+# you at least get an exception, because a state is `(layers, rows, size)` even with
+# `batch_first=True`:
 
 # %% role="setup" listing=true
 from dp_lessons.lessons.wrapper_and_batch_axis import Speaker

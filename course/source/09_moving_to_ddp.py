@@ -117,6 +117,10 @@ for rank in (0, 1):
     sampler = DistributedSampler(range(8), num_replicas=2, rank=rank)
     print(f"rank {rank}: epoch 0 {list(sampler)}, epoch 1 {list(sampler)}")
 
+# %% [markdown]
+# Not at all. The ranks must agree on one shuffle, so it is seeded with the epoch's number, and you
+# have to give that number with `sampler.set_epoch(epoch)`.
+
 # %% [markdown] task="moving-to-ddp/sampler"
 # `epochs_of` runs in every rank, with the process group already joined, and returns that rank's
 # batches for each epoch. In an epoch the ranks together must see each item exactly once, in batches

@@ -134,9 +134,9 @@ faulty = {
 # and on any number of GPUs and rows, the loss and the gradients that `InheritedTagger` gives on one
 # device. The layers must run in the replicas.
 #
-# Keep the constructor's arguments and the parameters' names. In eval mode, `model.logits(x, gain)`
-# must match too, and neither it nor `loss` may advance the fade. What `forward` takes and returns
-# is up to you. It must all hold after `.double()` too.
+# Keep the constructor's arguments and the parameters' names. Only training steps advance the fade:
+# in eval mode, neither `logits` nor `loss` may. `model.logits(x, gain)` must match in eval mode
+# too. What `forward` takes and returns is up to you. It must all hold after `.double()` too.
 
 
 # %% answer="capstone/repair"

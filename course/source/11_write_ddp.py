@@ -5,8 +5,8 @@
 # models?" Because nothing connects the two. In this lesson you build the connection, so that
 # `DistributedDataParallel` holds no surprises when it fails in the next seven.
 #
-# **You will be able to** name the three things that DDP does, write each of them, and work out how
-# many bytes a training step sends. You need lesson 09.
+# **You will be able to** write the three things that DDP does (a broadcast, hooks and buckets), and
+# the all-reduce that they rest on. You need lesson 09.
 
 # %% role="setup"
 import dp_lessons
@@ -24,13 +24,15 @@ dp_lessons.use_gpus(2)
 # %% [markdown]
 # ## Ranks and nodes
 #
-# Every job in this part of the course starts with `join`, and many train `small_net`.
+# Every job in this part of the course starts with `join`, and many train `small_net`. (`device_id`
+# tells NCCL which GPU is this rank's.)
 
 # %% role="setup" listing=true
 from dp_lessons.lessons._jobs import join, small_net
 
 # %% [markdown]
-# A *node* is one machine. **Predict:** with 4 ranks on 2 nodes, which GPU does rank 2 use?
+# A *node* is one machine, and `GROUP_RANK` is its number. **Predict:** with 4 ranks on 2 nodes,
+# which GPU does rank 2 use?
 
 # %% alt="Four ranks on two nodes. Ranks 0 and 2 each use cuda:0 of their own node."
 from dp_lessons.render.diagram import diagram
@@ -55,7 +57,7 @@ diagram(boxes, [(f"node {r // 2}", f"rank {r}", "") for r in range(4)])
 # %%
 def unconnected():
     rank = join()
-    torch.manual_seed(rank)  # an unseeded process is no more alike than this
+    torch.manual_seed(rank)  # as without a seed: each process gets other numbers
     model, seen = small_net().cuda(), {}
     seen["weight"] = model[2].bias.item()
     model(torch.randn(4, 3).cuda()).square().mean().backward()
@@ -68,16 +70,16 @@ def unconnected():
 dp_lessons.launch(unconnected, 2)
 
 # %% [markdown]
-# At none. DataParallel copied the weights on every call. DDP relies on an argument instead: if the
-# ranks **start equal** and take **equal steps**, they stay equal. It takes two collectives:
+# At none. DataParallel copied the weights on every call. DDP relies on simple reasoning instead: if
+# the ranks **start equal** and take **equal steps**, they stay equal. It takes two collectives:
 #
 # | Call | Afterwards, every rank's `tensor` holds |
 # |:--|:--|
 # | `dist.broadcast(tensor, src=0)` | Rank 0's values |
 # | `dist.all_reduce(tensor)` | The sum over the ranks |
 #
-# Both work in place. Every rank must make the same calls in the same order, with tensors of the
-# same shape.
+# Both work in place. Every rank must make the same calls in the same order, with tensors of
+# matching shapes.
 #
 # ## Start alike
 
@@ -93,8 +95,8 @@ def copy_from_rank_0(model):
 
 
 # %% [markdown]
-# That is what DDP's constructor does. And lesson 01's unregistered tensor? It is not in the list,
-# so each rank keeps its own.
+# That is what DDP's constructor does. And lesson 01's unregistered tensor? It is neither a
+# parameter nor a buffer, so each rank keeps its own.
 #
 # ## Take equal steps
 #
@@ -181,7 +183,7 @@ from dp_lessons.lessons.write_ddp import pass_on
 #    chunk.
 # 2. For `n - 1` more steps the finished chunks go round, and are **copied**.
 #
-# Here is the way of chunk 0 in the first half. Each other chunk does the same, from another start.
+# Here is the path of chunk 0 in the first half. Each other chunk does the same, from another start.
 
 # %% alt="A ring of four ranks. Chunk 0 collects one more rank's part at each hop, from rank 0 to rank 3."
 corners = [(0, 1.4), (3, 1.4), (3, 0), (0, 0)]
@@ -230,10 +232,10 @@ ring
 # %% [markdown]
 # ## Remember
 #
-# DDP **broadcasts once**, and then **averages gradients in hooks**, a bucket at a time. It never
-# compares the weights again. So each of its failures is of one of two kinds: the ranks' calls do
-# not match, and they hang (lesson 12); or something gets past the hooks, and they drift (lesson
-# 13).
+# DDP **broadcasts the weights once**, and then **averages gradients in hooks**, a bucket at a time.
+# It never compares the weights again. So each of its failures is of one of two kinds: the ranks'
+# calls do not match, and they hang (lesson 12); or something gets past the hooks, and they drift
+# (lesson 13).
 #
 # ## Sources
 #

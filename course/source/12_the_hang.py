@@ -4,10 +4,11 @@
 # "Training is fine for one epoch. Then it stops, with no error, and every GPU shows 100%." After
 # ten minutes NCCL gives up, and names a collective that looks innocent.
 #
-# **You will be able to** find the rank and the line behind a hang, and write the four things that
-# most often cause one: early stopping, uneven data, skipped batches and gathered results.
+# **You will be able to** find the rank and the line behind a hang, and write safe forms of the four
+# things that most often cause one: early stopping, uneven data, skipped batches and gathered
+# results.
 #
-# This lesson always simulates its GPUs. Real ones would wait out those ten minutes.
+# This lesson always simulates its GPUs. Real ones would really wait for ten minutes.
 
 # %% role="setup"
 import dp_lessons
@@ -60,7 +61,7 @@ with dp_lessons.expect_error():
 dp_lessons.trace_ranks(validates_on_rank_0, 2)
 
 # %% [markdown]
-# This is what became of lesson 02's lost buffers. DDP keeps buffers equal by broadcasting rank 0's
+# Here lesson 02's buffers come back. DDP keeps buffers equal by broadcasting rank 0's
 # as `forward` begins, so **a call of the wrapper can be a collective**. Validate through
 # `model.module`, or on every rank. Building the wrapper and calling `backward` are collectives too.
 #
@@ -69,7 +70,8 @@ dp_lessons.trace_ranks(validates_on_rank_0, 2)
 # There, two of torch's own tools help. `TORCH_DISTRIBUTED_DEBUG=DETAIL` compares the ranks' calls
 # before each collective, at some cost in speed. The *flight recorder* costs almost nothing: each
 # rank remembers its last `TORCH_FR_BUFFER_SIZE` collectives, and NCCL can dump them when it times
-# out. Here are real records, from three ranks of which the last has made one call too few.
+# out. Here are real records from three ranks, of which the last has made one call too few. They use
+# *gloo*, torch's library for CPU tensors, whose records look like NCCL's.
 
 # %%
 from dp_lessons.lessons.the_hang import flight_dumps
@@ -142,14 +144,15 @@ dp_lessons.trace_ranks(stops_early, 2)
 # ## One rank runs out of data
 #
 # If one rank has a batch more, its last `backward` has no partner. You could cut every rank to the
-# shortest, and lose data. Or use `with model.join():` around the whole loop. A rank that has
-# finished then goes on answering DDP's collectives with zeros, and at the end all ranks get the
-# weights of one that trained longest. `join` answers for DDP only, not for collectives of your own.
+# shortest, and lose data. Or use `with model.join():` around the whole loop. (That is a method of
+# the wrapper, and not our function `join`.) A rank that has finished then goes on answering DDP's
+# collectives with zeros, and at the end all ranks get the weights of one that trained longest. It
+# answers for DDP only, not for collectives of your own.
 
 # %% [markdown] task="the-hang/uneven"
 # The ranks have different numbers of batches. Train on all of them. Each step's gradient is the sum
-# over the ranks that still have data, divided by the number of **all** ranks, which is what `join`
-# does by default. Every rank must end with the same weights.
+# over the ranks that still have data, divided by the number of **all** ranks, which is what
+# `model.join()` does by default. Every rank must end with the same weights.
 
 
 # %% answer="the-hang/uneven"
@@ -164,10 +167,9 @@ def train_all(model, batches):
 # %% [markdown]
 # ## One rank meets a NaN
 #
-# **Predict:** one rank skips a bad batch. Do the ranks hang at that step?
-#
-# No. Its *next* `backward` is paired with the others' current one, and the job hangs at the end of
-# the epoch, far from the cause.
+# Say that one rank skips a bad batch. If the model has buffers, the ranks' calls stop matching at
+# once. If not, that rank's *next* `backward` is paired with the others' current one, and the job
+# hangs at the end of the epoch, far from the cause.
 
 # %% [markdown] task="the-hang/skip"
 # If the loss is NaN or infinite on **any** rank, no rank may change its weights or its optimizer's
@@ -189,7 +191,7 @@ def safe_step(model, optimizer, x, y):
 # ## The same call, with different shapes
 #
 # `dist.all_gather(parts, tensor)` fills the list `parts` with every rank's `tensor`. **Predict:**
-# what if the ranks have kept different numbers of rows?
+# what if the ranks have kept different numbers of rows, and each makes `parts` in its own size?
 
 
 # %%
@@ -224,7 +226,7 @@ dp_lessons.diagnose_ranks(validates_on_rank_0, 2)
 # %% [markdown]
 # ## Remember
 #
-# Every rank must make **the same collectives, in the same order, with the same shapes**, and DDP
+# Every rank must make **the same collectives, in the same order, with matching shapes**, and DDP
 # makes some for you. Look at each `if`, `break` and `continue`, and ask whether all ranks are sure
 # to go the same way. If not, **share the condition first**.
 #

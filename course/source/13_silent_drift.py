@@ -66,11 +66,11 @@ dp_lessons.launch(job, 2, thaws_late)
 dp_lessons.trace_ranks(job, 2, thaws_late)
 
 # %% [markdown]
-# DDP puts its hooks, once, on the parameters that need gradients **as the wrapper is built**. The
+# DDP puts its hooks, once, on the parameters that need gradients **when the wrapper is built**. The
 # thawed backbone has none, so each rank trains it on its own data. You then save rank 0's, which
 # has seen half of the data, under a head that was fitted to two different backbones.
 #
-# DDP never compares weights, so you have to. Ranks that are in step are equal to the last bit,
+# DDP never compares weights, so you have to. Ranks that have not drifted are equal to the last bit,
 # because they apply the same arithmetic to the same numbers.
 
 # %% [markdown] task="silent-drift/in-sync"
@@ -190,11 +190,11 @@ def end_of_epoch(scheduler, losses):
 # %% [markdown]
 # ## What became of MAML
 #
-# Lesson 05's error is gone under DDP: your module is itself, and `weight.fast` stays. But MAML
-# takes its inner step with `torch.autograd.grad`, which returns gradients and never puts them in
-# `.grad`. DDP's hooks do not see them, and its documentation says that it does not support this.
-# The inner step *should* stay local, since each rank adapts to its own task. Only the outer
-# gradient is to be averaged.
+# This section needs [lesson 05](05_tensor_vs_parameter.ipynb). Its error is gone under DDP: your
+# module is itself, and `weight.fast` stays. But MAML takes its inner step with
+# `torch.autograd.grad`, which returns gradients and never puts them in `.grad`. DDP's hooks do not
+# see them, and its documentation says that it does not support this. The inner step *should* stay
+# local, since each rank adapts to its own task. Only the outer gradient is to be averaged.
 
 # %% [markdown] task="silent-drift/maml"
 # Each rank has its own task, as `(x, y)` pairs, and an equal copy of `model` with no gradients yet.

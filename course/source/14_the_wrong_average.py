@@ -93,7 +93,8 @@ show_weights(usual_recipe)
 
 # %% [markdown] task="the-wrong-average/tokens"
 # Your functions run in every rank. `model` is a DDP wrapper with no gradients yet, and the
-# micro-batches are this rank's own, on its GPU. All ranks have equally many.
+# micro-batches are this rank's own, on its GPU. All ranks have equally many. Call `backward` once
+# for each.
 #
 # Leave in `.grad` the gradient of the mean loss over all real tokens. A micro-batch may be nothing
 # but padding.
@@ -121,7 +122,8 @@ show_weights(accumulate)
 
 # %% [markdown] task="the-wrong-average/no-sync"
 # Here all micro-batches have equally many rows, and there may be just one. Give the same gradients
-# as the starter, with **one** all-reduce. (The model fits in one bucket.)
+# as the starter, still with one `backward` for each micro-batch, but with **one** all-reduce. (The
+# model fits in one bucket.)
 
 
 # %% answer="the-wrong-average/no-sync"
@@ -143,8 +145,9 @@ print("all-reduces for 4 micro-batches:", sum(call["kind"] == "all_reduce" for c
 # %% [markdown]
 # ## Clip the whole gradient
 #
-# Clipping scales a gradient down to a largest norm. It is not linear, so it cannot be done piece by
-# piece. **Predict:** two pieces are 3 and -2, and the limit is 1.
+# Clipping scales a gradient down if its norm is above a limit. It is not linear, so it cannot be
+# done piece by piece. **Predict:** two pieces are 3 and -2, and the limit is 1. Does it matter
+# whether you add or clip first?
 
 # %%
 pieces = torch.tensor([3.0, -2.0])
@@ -152,8 +155,9 @@ print("add, then clip:", pieces.sum().clamp(-1, 1).item())
 print("clip, then add:", pieces.clamp(-1, 1).sum().item())
 
 # %% [markdown] task="the-wrong-average/clip"
-# Make one step equal to that of one device, which computes the gradient of the whole batch, clips
-# it to `max_norm` and steps. Return that gradient's norm before clipping.
+# All micro-batches have equally many rows. Make one step equal to that of one device, which
+# computes the gradient over all ranks' rows, clips it to `max_norm` and steps. Return that
+# gradient's norm before clipping.
 
 
 # %% answer="the-wrong-average/clip"
@@ -169,7 +173,8 @@ def clipped_step(model, optimizer, micro_batches, max_norm):
 # %% [markdown]
 # ## Rows that need each other
 #
-# In lesson 06's contrastive loss, each row has to find its partner among **all** rows.
+# A *contrastive* loss (lesson 06) scores each row of `a` against every row of `b`, and uses
+# cross-entropy to make the row's own partner score highest. So it needs **all** the rows.
 # DataParallel's gather was differentiable. **Predict:** is `dist.all_gather`?
 
 
@@ -226,10 +231,10 @@ def pair_loss(a, b):
 # %% [markdown]
 # ## Remember
 #
-# DDP gives each **rank** an equal say, and accumulation gives each **micro-batch** one. Write down
-# the loss of the whole batch first, and split only its **sums**. Whatever is not a sum, such as
-# clipping or comparing rows, needs the whole. Equal ranks prove nothing here: **compare with one
-# device**.
+# DDP gives each **rank** the same weight, and accumulation does so for each **micro-batch**. Write
+# down the loss of the whole batch first, and split only its **sums**. Whatever is not a sum, such
+# as clipping or comparing rows, needs the whole. That the ranks agree proves nothing here:
+# **compare with one device**.
 #
 # ## Sources
 #

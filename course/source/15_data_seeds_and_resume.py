@@ -112,8 +112,9 @@ show_items(dp_lessons.launch(items_scored, 2))
 
 # %% [markdown] task="data-seeds-and-resume/stream"
 # Each call of `read()` starts the same stream again. Make the ranks together yield each item
-# exactly once, with any number of workers or none, in shares that are as even as the readers
-# allow. The data set is built in the rank, after the group is joined.
+# exactly once, with any number of workers or none, on every pass over the data. Take turns, so that
+# the shares are nearly equal. Items can be any Python values. The data set is built in the rank,
+# after the group is joined.
 
 
 # %% answer="data-seeds-and-resume/stream"
@@ -126,7 +127,7 @@ class Stream(IterableDataset):
 
 
 # %% [markdown]
-# ## One seed is too few
+# ## One seed is not enough
 #
 # **Predict:** the script begins with `torch.manual_seed(0)`. What do two ranks' dropout masks have
 # in common?
@@ -219,7 +220,8 @@ show_restart(WeightsOnly)
 # %% [markdown]
 # A checkpoint has to hold **everything that the next step reads**. Some of that is equal on all
 # ranks, and some is each rank's own. `torch.cuda.get_rng_state()` and `set_rng_state` save and
-# restore the generator of this rank's GPU. `dist.all_gather_object(results, value)` is an
+# restore the generator of this rank's GPU. (A job that draws on the CPU, as for augmentation, needs
+# `torch.get_rng_state()` too. This one does not.) `dist.all_gather_object(results, value)` is an
 # all-gather for any Python value, into a list with one place for each rank.
 #
 # Jobs are also killed *while* they save. Renaming a file, with `os.replace`, either happens or does

@@ -64,7 +64,7 @@ memory
 
 # %% [markdown] task="out-of-memory/balance"
 # Return the same mean loss, with the same gradients, from a DataParallel over all GPUs. Through
-# forward and backward, no GPU may hold more than five times the bytes of **one shard's** logits.
+# forward and backward, no GPU may hold more than 5.5 times the bytes of **one shard's** logits.
 # The rows need not divide evenly. Everything that you are given is on GPU 0.
 
 
@@ -130,8 +130,8 @@ dp_lessons.launch(loads, 2)
 
 # %% [markdown] task="out-of-memory/load"
 # `load` runs in every rank. `model` is on the rank's GPU, and the file holds a `state_dict()` that
-# was saved from GPU 0. Load it with no byte on another rank's GPU, and with never more than one and
-# a half times the model's size on your own.
+# was saved from GPU 0. The model must stay on its GPU. Load it with no byte on another rank's GPU,
+# and with never more than one and a half times the model's size on your own.
 
 
 # %% answer="out-of-memory/load"
@@ -194,7 +194,7 @@ memory
 #
 # - `help(torch.load)`, for `map_location`, and `help(torch.cuda.max_memory_allocated)`.
 # - `gradient_as_bucket_view` in `help(DistributedDataParallel)`, which saves the buckets' copy.
-# - Further reading: `help(torch.utils.checkpoint.checkpoint)`, which computes activations again in
-#   place of keeping them.
+# - Further reading: `help(torch.utils.checkpoint.checkpoint)`, which computes activations again
+#   instead of keeping them.
 #
 # Next: [17 · Sharding](17_sharding.ipynb)

@@ -80,10 +80,11 @@ dp_lessons.launch(before_and_after, 2)
 # As in lesson 05, the weight is not the object that you made. It is a new parameter, a `DTensor`,
 # which knows the whole shape and holds some of the rows. The optimizer still steps the old ones.
 #
-# Each call of `fully_shard` makes a *unit* of the parameters that no earlier call has taken. Just
-# before a unit runs, the ranks **all-gather** its weights, and afterwards they free them again. In
-# `backward` they gather once more. Then a **reduce-scatter** averages the gradient and leaves each
-# rank with its own slice. So the smaller the units, the less is whole at any moment.
+# Each call of `fully_shard` makes a *unit* of the parameters that no earlier call has taken, so
+# shard the layers first and the whole model last. Just before a unit runs, the ranks **all-gather**
+# its weights, and afterwards they free them again. In `backward` they gather once more. Then a
+# **reduce-scatter** averages the gradient and leaves each rank with its own slice. So the smaller
+# the units, the less is whole at any moment.
 
 # %% [markdown] task="sharding/order"
 # Your functions run in every rank, with the group joined. `model` is a `deep_net`, equal on all
@@ -158,6 +159,9 @@ def saves_on_rank_0():
 
 with dp_lessons.simulated_gpus(2), dp_lessons.expect_error():  # real GPUs would hang
     dp_lessons.launch(saves_on_rank_0, 2)
+
+# %% [markdown]
+# No. It is an all-gather, so every rank has to call it.
 
 # %% [markdown] task="sharding/checkpoint"
 # `model` is sharded, and every rank calls `save_whole`. Exactly one rank must `torch.save` to

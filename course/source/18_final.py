@@ -31,8 +31,8 @@ dp_lessons.use_gpus(2)
 # %% [markdown]
 # ## The job
 #
-# `TinyTransformer` predicts each next word, and is sound. A sentence is a row of words, padded with
-# `-100`.
+# `TinyTransformer` predicts each next word, and has no fault. A sentence is a row of words, padded
+# with `-100`.
 
 # %%
 sentences(4, seed=0)
@@ -98,7 +98,7 @@ def compare(kind):
 compare(InheritedJob)
 
 # %% [markdown]
-# At the very first, though the curves take several steps to show it. Curves are a poor test.
+# At the very first step, though the curves take several steps to show it. Curves are a poor test.
 #
 # ## Repair it
 #
@@ -162,7 +162,7 @@ compare(Job)
 # row for each rank. `sound_step` keeps that promise.
 
 # %% [markdown] task="final/regression-test"
-# Write its test, which runs in every rank with the group joined. For a sound `step` it must raise
+# Write its test, which runs in every rank with the group joined. For a correct `step` it must raise
 # nothing. For a faulty one it must raise `AssertionError` on at least one rank. You are not shown
 # the faults. Each changes some gradients, of weights or of biases, by a tenth or more. Each of
 # these kinds earns 2 points:

@@ -12,16 +12,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--dir", type=Path, help="your course folder (default: here, or ./work)")
     parser.add_argument(
-        "--timeout", type=int, default=CELL_SECONDS, help="seconds a cell (default: %(default)s)"
+        "--timeout",
+        type=_seconds,
+        default=CELL_SECONDS,
+        help="seconds a cell (default: %(default)s)",
     )
 
 
+def _seconds(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
 def run(args: argparse.Namespace) -> int:
-    from dp_lessons.workspace.files import find_folder, find_notebook
+    from dp_lessons.workspace.files import find_folder, find_notebook, lessons_in
     from dp_lessons.workspace.saved_notebook import run_saved
 
-    paths = [find_notebook(name, args.dir) for name in args.lessons]
-    paths = paths or sorted(find_folder(args.dir).glob("[0-9][0-9]_*.ipynb"))
+    paths = [find_notebook(name, args.dir, renamed=True) for name in args.lessons]
+    paths = paths or lessons_in(find_folder(args.dir))
     complete = []
     for path in paths:
         print(f"{path}, as last saved:", flush=True)

@@ -14,6 +14,11 @@ def run(args: argparse.Namespace) -> int:
 
     notebook = find_notebook(args.lesson, args.dir)
     kept = reset(notebook)
-    print(f"{notebook} is fresh." + (f" Your old copy is {kept}." if kept else ""))
-    print("If it is open in JupyterLab, choose File > Reload Notebook from Disk.")
+    print(f"{notebook} is fresh." + (f" Your copy, as last saved, is {kept}." if kept else ""))
+    print(
+        "If it is open in JupyterLab, that tab still has your work, saved or not:\n"
+        "  1. To keep unsaved work, choose File > Save Notebook As, with a new name.\n"
+        f"  2. Open {notebook.name} again, or choose File > Reload Notebook from Disk.\n"
+        "  3. Choose Kernel > Restart Kernel. Until then, the checks see your old answers."
+    )
     return 0

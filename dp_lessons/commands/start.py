@@ -1,7 +1,9 @@
 """`dp-lessons start [DIR]`"""
 
 import argparse
+import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -45,6 +47,9 @@ def run(args: argparse.Namespace) -> int:
         command.append("--allow-root")
     # So that `dp-lessons` works in JupyterLab's terminal without activating the environment.
     os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
+    if os.name == "posix":  # with no TTY, Jupyter starts a login shell, which may reset PATH
+        shell = json.dumps([os.environ.get("SHELL") or shutil.which("bash") or "sh"])
+        command.append(f'--ServerApp.terminado_settings={{"shell_command": {shell}}}')
     os.chdir(folder)
     if os.name == "posix":
         os.execv(sys.executable, command)  # JupyterLab gets Ctrl+C, and our memory is freed

@@ -113,7 +113,7 @@ def _attempt(exercise: Declaration, part: Part, answer: Any, trial: Trial) -> Fa
     schedule = scheduled_replicas(overlap=trial.gpus in _OVERLAPPING)
     # Real NCCL would hang where the simulator reports a deadlock at once.
     gpus = simulated_gpus if exercise.kind == "ddp" else using_gpus
-    with gpus(trial.gpus), schedule, _repeatable(trial.case), trial.watch:
+    with gpus(trial.gpus or 1), schedule, _repeatable(trial.case), trial.watch:
         try:
             part.test(answer, trial)
         except Failure as failure:
@@ -161,6 +161,8 @@ def _repeatable(case: Case) -> Iterator[None]:
 def _praise(exercise: Declaration, cases: Sequence[Case]) -> str:
     if exercise.kind == "predict":
         return "every prediction is right."
+    if not cases[0].gpus:
+        return "your answer holds for every input that was tried."
     *some, last = sorted({case.gpus for case in cases})
     counts = f"{', '.join(map(str, some))} and {last}" if some else str(last)
     if exercise.kind == "ddp":

@@ -6,6 +6,7 @@ One small file an exercise, so that two open notebooks never write the same file
 import contextlib
 import json
 import os
+import sys
 from pathlib import Path
 
 from dp_lessons.exercises.texts import lesson_stem
@@ -14,8 +15,15 @@ FORMAT = 1
 STATE_FOLDER = ".dp-lessons"
 
 
-def record(exercise_id: str, status: str, folder: Path = Path()) -> None:
+def notebooks_folder() -> Path:
+    """Where a kernel started, whatever `os.chdir` has done since. Elsewhere, the working folder."""
+    ipython = sys.modules.get("IPython")
+    return Path(getattr(ipython and ipython.get_ipython(), "starting_dir", ""))
+
+
+def record(exercise_id: str, status: str, folder: Path | None = None) -> None:
     """Note a verdict if `folder` holds the course. A read-only folder must not spoil a check."""
+    folder = folder or notebooks_folder()
     with contextlib.suppress(OSError):
         if (folder / STATE_FOLDER).is_dir() or any(
             folder.glob(f"??_{lesson_stem(exercise_id)}*.ipynb")

@@ -31,7 +31,13 @@ RANK_ERRORS = {
         "a rank waits for ever",
         "Every rank must make the same collective calls, in the same order.",
     ),
-    "same device|invalid device ordinal": WRONG_GPU,
+    "invalid device ordinal": WRONG_GPU,
+    "same device": Mistake(
+        "mixes devices",
+        "One of these tensors is not on this rank's GPU. Was it never moved there, or did it come "
+        "from another rank inside a pickled object?",
+    ),
+    "default process group twice": Mistake("joins twice", "The group is already joined here."),
 }
 DRIFT = Mistake(
     "ranks drift apart", "Gradients are averaged only when forward goes through the DDP wrapper."

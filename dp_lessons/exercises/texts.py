@@ -8,7 +8,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from dp_lessons.layout import PACKAGE
+from dp_lessons.layout import PACKAGE, own_lessons
 
 
 def notebook_folder() -> Path:
@@ -22,13 +22,21 @@ def lesson_stem(exercise_id: str) -> str:
     return exercise_id.partition("/")[0].replace("-", "_")
 
 
+def notebook_path(stem: str) -> Path:
+    """A lesson's pristine notebook."""
+    for folder in filter(None, [notebook_folder(), own_lessons()]):
+        for path in folder.glob(f"??_{stem}.ipynb"):
+            return path
+    raise LookupError(f"There is no notebook for {stem} in {notebook_folder()}")
+
+
 @functools.cache
 def starter(exercise_id: str) -> str:
-    for path in notebook_folder().glob(f"??_{lesson_stem(exercise_id)}.ipynb"):
-        for cell in json.loads(path.read_text(encoding="utf-8"))["cells"]:
-            if cell["metadata"]["dp_lessons"] == {"role": "answer", "exercise": exercise_id}:
-                return "".join(cell["source"])
-    raise LookupError(f"No notebook in {notebook_folder()} has the exercise {exercise_id}")
+    path = notebook_path(lesson_stem(exercise_id))
+    for cell in json.loads(path.read_text(encoding="utf-8"))["cells"]:
+        if cell["metadata"]["dp_lessons"] == {"role": "answer", "exercise": exercise_id}:
+            return "".join(cell["source"])
+    raise LookupError(f"{path} does not have the exercise {exercise_id}")
 
 
 def reference(exercise_id: str) -> str:

@@ -46,7 +46,7 @@ class Trial:
         if self._has_ranks:
             place = f"on {count(self.gpus, 'rank')}"
             place += f" over {self.case.nodes} nodes" * (self.case.nodes > 1)
-        if "on the CPU" in self._doing:
+        if "on the CPU" in self._doing or not self.case.gpus:
             place = ""
         return " ".join(filter(None, [self._doing, place])) + self._inputs
 

@@ -8,7 +8,10 @@ Status = Literal["passed", "failed", "not_attempted"]
 
 @dataclass(frozen=True)
 class Case:
-    """One setting in which a check tries an answer. With ranks, each has one of the `gpus`."""
+    """One setting in which a check tries an answer.
+
+    With ranks, each has one of the `gpus`. An exercise that needs none has 0.
+    """
 
     gpus: int
     rows: int

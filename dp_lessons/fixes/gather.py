@@ -42,7 +42,7 @@ class Prediction(NamedTuple):
 
 
 class Classifier(nn.Module):
-    """Returns a named tuple of GPU tensors, each with one entry a row."""
+    """Returns a named tuple of GPU tensors, each with an entry for each row."""
 
     def __init__(self, width: int) -> None:
         super().__init__()

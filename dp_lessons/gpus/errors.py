@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from dp_lessons.gpus.torch_versions import NEWEST_TESTED, OLDEST
 from dp_lessons.introspect.source_lines import is_users, model_frames
 from dp_lessons.layout import SIMULATOR_FOLDER
 
@@ -23,8 +24,8 @@ class UnsupportedTorchError(RuntimeError):
         cause = str(error).partition("\n")[0]
         return cls(
             f"The GPU simulator does not work with torch {torch.__version__} "
-            f"({type(error).__name__}: {cause}). It is tested with torch 2.13 to 2.15; "
-            'install one of those with: pip install "torch>=2.13,<2.16"'
+            f"({type(error).__name__}: {cause}). It is tested with torch {OLDEST} to "
+            f'{NEWEST_TESTED}; to install one: pip install "torch=={NEWEST_TESTED}.*"'
         )
 
 

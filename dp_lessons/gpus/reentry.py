@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 from torch._C import _pop_torch_function_stack, _push_on_torch_function_stack
-from torch.overrides import redispatch_function
 
 from dp_lessons.gpus.machine import thread
+from dp_lessons.gpus.torch_versions import redispatch_function
 
 
 def with_mode_inside(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -25,13 +25,15 @@ def is_simulated() -> bool:
     return bool(machines)
 
 
-def wants_real(n: int) -> bool:
+def wants_real(n: int, for_ranks: bool = False) -> bool:
     """Whether `n` GPUs should be real ones, given the machine and DP_LESSONS_GPUS."""
     choice = os.environ.get("DP_LESSONS_GPUS", "").strip().lower() or "auto"
     if choice not in ("auto", "simulated", "real"):
         raise ValueError(f"DP_LESSONS_GPUS must be auto, simulated or real, not {choice!r}.")
     if choice == "simulated" or (choice == "auto" and machines):
         return False
+    if for_ranks and choice == "auto" and not torch.distributed.is_nccl_available():
+        return False  # as on Windows
     found = real_gpu_count()
     if choice == "real" and found < n:
         raise RuntimeError(

@@ -3,15 +3,28 @@
 import difflib
 import pkgutil
 from importlib import import_module
+from pathlib import Path
 
+from dp_lessons import layout
 from dp_lessons.exercises import Exercise, Lesson
 
-_MODULES = [info.name for info in pkgutil.iter_modules(__path__) if not info.name.startswith("_")]
+CHOSEN = Path(__file__).with_name("chosen.txt")  # a student bundle's lessons, one on each line
+
+
+def _modules() -> list[str]:
+    """An instructor's own lessons are imported from this package too."""
+    __path__[1:] = [str(folder) for folder in [layout.own_lessons()] if folder]
+    if CHOSEN.exists():
+        return CHOSEN.read_text(encoding="utf-8").split()
+    return [info.name for info in pkgutil.iter_modules(__path__) if not info.name.startswith("_")]
+
+
+_modules()
 
 
 def all_lessons() -> tuple[Lesson, ...]:
     """Every lesson, in the order of the course."""
-    lessons = [import_module(f"{__name__}.{name}").LESSON for name in _MODULES]
+    lessons = [import_module(f"{__name__}.{name}").LESSON for name in _modules()]
     return tuple(sorted(lessons, key=lambda lesson: lesson.name))
 
 

@@ -72,7 +72,7 @@ def _test_score(score: Any, t: Trial) -> None:
     for rank, results in enumerate(on_ranks(t, _run_score, score, model, datasets)):
         for dataset, (found, rows) in zip(datasets, results, strict=True):
             t.now(**{"len(dataset)": (size := len(dataset))})
-            wrong = Mistake("miscounts", "Some item was scored twice, or not at all.")
+            wrong = Mistake("miscounts", "Score each item once, and add up counts, not accuracies.")
             expected = torch.tensor(math.ceil(size / 3) / size)
             t.close(f"rank {rank}'s result", torch.tensor(found), expected, otherwise=wrong)
             advice = "The score is right, but the ranks have to share the work."
@@ -80,8 +80,8 @@ def _test_score(score: Any, t: Trial) -> None:
             t.require(shared, f"rank {rank} scored too many items", Mistake("no sharding", advice))
 
 
-def _run_stream(make: Callable[..., Any], size: int) -> list[list[int]]:
-    dataset = make(lambda: iter(range(size)))
+def _run_stream(make: Callable[..., Any], size: int) -> list[list[str]]:
+    dataset = make(lambda: (f"item {at:02}" for at in range(size)))
     return [list(DataLoader(dataset, batch_size=None, num_workers=count)) for count in (0, 2)]
 
 
@@ -98,7 +98,8 @@ def _test_stream(make: Any, t: Trial) -> None:
             f"Every {who} has a copy of the data set, and runs its `__iter__`.",
         )
         t.require(max(times.values(), default=0) <= 1, "an item came more than once", repeats)
-        t.equal("the sorted items", sorted(times), list(range(size)))
+        lost = Mistake("loses items", "Each `__iter__` must call `read()`, and lose nothing.")
+        t.equal("the number of different items", len(times), size, lost)
         sizes = list(map(len, ranks))
         t.require(max(sizes) - min(sizes) <= max(workers, 1), "the ranks' shares were uneven")
 
@@ -120,7 +121,7 @@ def _test_seeds(seeded: Any, t: Trial) -> None:
         repeats = all(map(is_close, first, again)) and not any(map(is_close, first, other))
         t.require(
             repeats,
-            "the weights and the noise did not follow the seed",
+            "the weights or the noise did not follow the seed",
             Mistake("ignores the seed", advice),
         )
     for (one, *_), (other, *_) in itertools.combinations(ranks, 2):

@@ -20,7 +20,10 @@ from dp_lessons.lessons._inherited_job import InheritedJob, TinyTransformer, sen
 
 __all__ = ["LESSON", "InheritedJob", "TinyTransformer", "sentences", "sound_step"]
 
-_LEFT = Mistake("a fault remains", "What does this setting have, that an easy one lacks?")
+_LEFT = Mistake(
+    "a fault remains",
+    "Compare the job with the exercise's list, for the setting that is named here.",
+)
 
 
 def _loss(model: nn.Module, rows: Tensor) -> Tensor:
@@ -126,7 +129,7 @@ def _stepper(fault: Callable[[Step], Tensor]) -> Callable[..., None]:
 
 sound_step = _stepper(lambda step: step.gradient)
 _FAULTS: dict[str, Callable[[Step], Tensor]] = {
-    "all ranks alike": lambda step: step.gradient * step.ranks,
+    "all ranks alike": lambda step: step.gradient * (step.ranks if step.gradient.dim() < 2 else 1),
     "one rank only": lambda step: step.gradient * (2 if step.rank == step.ranks - 1 else 1),
     "uneven batches": lambda step: step.gradient * (0.5 if step.rows % step.ranks else 1),
     "later steps": lambda step: step.gradient * (2 if step.number >= 3 else 1),
@@ -151,7 +154,7 @@ def _run_regression_test(test: Callable[..., Any], fault: Callable[[Step], Tenso
 def _test_regression_test(family: str, test: Any, t: Trial) -> None:
     ranks = on_ranks(t, _run_regression_test, test, (t.case.secret or _FAULTS)[family])
     advice = "Allow for rounding, and give every rank the same model and the same batch."
-    t.require([True] not in ranks, "the test failed a sound step", Mistake("false alarm", advice))
+    t.require([True] not in ranks, "the test failed a correct step", Mistake("false alarm", advice))
     missed = Mistake(
         f"misses {family}", "Does your test ever get into that situation, and look there?"
     )

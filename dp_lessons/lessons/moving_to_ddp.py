@@ -77,7 +77,7 @@ def _test_sampler(epochs_of: Any, t: Trial) -> None:
         sizes = [len(part) for part in torch.arange(12).split(batch_size)]
         seen = [item for batches in epoch for batch in batches for item in batch]
         advice = "Every rank reads the whole dataset, so more GPUs only repeat the work."
-        repeated = len(seen) == size * t.gpus
+        repeated = t.gpus > 1 and len(seen) == size * t.gpus
         t.require(not repeated, "each item was seen by every rank", Mistake("no sharding", advice))
         t.equal("the number of items in an epoch", len(seen), size)
         advice = "The ranks have to agree on one shuffle before each takes its part."

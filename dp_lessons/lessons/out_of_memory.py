@@ -74,7 +74,8 @@ def _test_balance(balanced_loss: Any, t: Trial) -> None:
             (loss := balanced_loss(*given)).sum().backward()
         share = 4 * classes * len(x.chunk(t.gpus)[0])
         crowded = Mistake(
-            "logits are gathered", "Gather a few numbers, and leave the logits where they are made."
+            "logits are gathered",
+            "Leave the logits where they are made, and make few tensors of their size.",
         )
         for gpu, peak in enumerate(memory.peak):
             _require_at_most(t, f"the peak on GPU {gpu}", peak, 5 * share, crowded)
@@ -94,7 +95,10 @@ def _run_load(load: Callable[..., Any], model: nn.Module, path: Path) -> Any:
     model.cuda()
     with watch_memory() as memory:
         load(model, path.with_suffix(".gpu"))
-    return model.state_dict(), memory, torch.cuda.current_device()
+    own = torch.cuda.current_device()
+    if any(weight.get_device() != own for weight in model.parameters()):
+        raise AssertionError("the model is no longer on this rank's GPU")
+    return model.state_dict(), memory, own
 
 
 def _test_load(load: Any, t: Trial) -> None:
@@ -175,7 +179,8 @@ def _test_budget(backward: Any, t: Trial) -> None:
             backward(*given)
         kept = Mistake(
             "keeps the activations",
-            "Only `backward` frees a piece's activations. Call it for each piece.",
+            "Only `backward` frees a piece's activations. Call it for each piece, and if you do "
+            "already, make the pieces smaller.",
         )
         _require_at_most(t, "the peak", memory.peak[0], whole.peak[0] / 4, kept)
         weights = Mistake(

@@ -70,11 +70,10 @@ def _require_sharded_training(
     t.now("after two steps")
     advice = "Call `fully_shard` on the whole model last, so that nothing is left out."
     t.require(all(sharded), "a parameter was not sharded", Mistake("not sharded", advice))
-    advice = "Only the outermost module is sharded, so all weights are gathered at once."
-    total = sum(weight.numel() for weight in twin.parameters())
+    advice = "A unit is gathered all at once. Call `fully_shard` on each layer or block by itself."
     t.require(
-        max(largest) < 0.7 * total,
-        "one call gathered most of the model",
+        max(largest) <= 24 * 25,
+        "one call gathered more than the largest layer",
         Mistake("one unit", advice),
     )
     still = Mistake(
@@ -143,7 +142,12 @@ def _test_norm(clip: Any, t: Trial) -> None:
             known = {
                 Mistake("scales up", "A small gradient stays as it is."): flat[rank] * limit / norm
             }
-            t.close(f"rank {rank}'s shards", clipped, flat[rank] * min(limit / norm, 1), known)
+            t.close(
+                f"rank {rank}'s part of the gradient",
+                clipped,
+                flat[rank] * min(limit / norm, 1),
+                known,
+            )
 
 
 def _run_save(save: Callable[..., Any], model: nn.Sequential, path: Path) -> Any:
@@ -165,14 +169,16 @@ def _run_save(save: Callable[..., Any], model: nn.Sequential, path: Path) -> Any
     dist.barrier()
     state = torch.load(path, weights_only=False) if path.exists() else {}
     kinds = set(map(type, state.values())) if isinstance(state, dict) else {type(state)}
-    return bool(saves), state if kinds <= {Tensor, nn.Parameter} else None
+    if not kinds <= {Tensor, nn.Parameter}:
+        return bool(saves), None, False
+    return bool(saves), state, all(value.is_cpu for value in state.values())
 
 
 def _test_save(save: Any, t: Trial) -> None:
     model = deep_net(t.width)
     with tempfile.TemporaryDirectory() as folder:
         results = on_ranks(t, _run_save, save, model, Path(folder, "model.pt"))
-    writers, state = sum(wrote for wrote, _ in results), results[0][1]
+    writers, state = sum(wrote for wrote, _, _ in results), results[0][1]
     advice = "Every rank takes part in the gathering, and only one writes."
     t.equal("the number of ranks that wrote", writers, 1, Mistake("not one writer", advice))
     shards = Mistake("saves shards", "A DTensor in a file is one rank's shard. Gather it first.")
@@ -181,7 +187,8 @@ def _test_save(save: Any, t: Trial) -> None:
     t.equal("the file's keys", sorted(state), sorted(model.state_dict()))
     for name, value in model.state_dict().items():
         t.close(name, state[name], value, wrong_shape=shards)
-        t.require(state[name].is_cpu, f"{name} was saved from a GPU")
+    on_gpu_0 = Mistake("saved from a GPU", "Every rank would load that onto one GPU. Use `.cpu()`.")
+    t.require(results[0][2], "the file's tensors were not on the CPU", on_gpu_0)
 
 
 def _run_mlp(mlp: Callable[..., Any], x: Tensor, up: Tensor, down: Tensor, weights: Tensor) -> Any:
@@ -220,6 +227,11 @@ def _test_mlp(mlp: Any, t: Trial) -> None:
 
 
 _UNTIED = Mistake("splits the tie", "Two layers that share a weight must be in the same unit.")
+_ERRORS = {
+    "is shared with|already managed": _UNTIED,
+    "Invariant encountered": Mistake("outermost first", "Shard the layers before the whole model."),
+    **RANK_ERRORS,
+}
 
 LESSON = Lesson(
     "17_sharding",
@@ -233,6 +245,7 @@ LESSON = Lesson(
             points=2,
             minutes=5,
             test=_test_order,
+            errors=_ERRORS,
             hints=(
                 "What does the optimizer hold, once the parameters are replaced?",
                 "Shard each layer, then the model, and build the optimizer last.",
@@ -269,7 +282,7 @@ LESSON = Lesson(
             points=2,
             minutes=5,
             test=_test_tied,
-            errors={"[Ss]hared|[Tt]ied|already managed": _UNTIED, **RANK_ERRORS},
+            errors=_ERRORS,
             hints=(
                 "A parameter can belong to one unit only.",
                 "Whatever you do not shard by itself belongs to the outermost unit.",

@@ -84,7 +84,7 @@ def _test_in_sync(assert_in_sync: Any, t: Trial) -> None:
             t.require(not any(raised), "it raised", Mistake("false alarm", advice))
             continue
         advice = (
-            "Compare every number of every parameter exactly. A sum or a norm can hide a change."
+            "Compare each number of each parameter exactly: no sum, no tolerance, none left out."
         )
         t.require(any(raised), "nothing was raised", Mistake("misses a drift", advice))
         advice = "A rank that goes on alone will hang. Share the result before you raise."
@@ -110,7 +110,7 @@ def _test_thaw(fine_tune: Any, t: Trial) -> None:
         error(model, joined(step)).backward()
         optimizer.step()
     apart = Mistake(
-        "thawed behind DDP's back", "The wrapper watches what was trainable as it was built."
+        "thawed behind DDP's back", "The wrapper watches what was trainable when it was built."
     )
     advice = (
         "The ranks agree, but not with one device. Is the momentum kept, and the backbone still "
@@ -154,7 +154,7 @@ def _run_schedule(end_of_epoch: Callable[..., Any], losses: list[Tensor]) -> Any
 
 def _test_schedule(end_of_epoch: Any, t: Trial) -> None:
     losses = [torch.rand(t.rows - 2 * rank) + rank for rank in range(t.gpus)]
-    t.now(**{"losses by rank": list(map(len, losses))})
+    t.now(**{"len(losses) by rank": list(map(len, losses))})
     for rank, heard in enumerate(on_ranks(t, _run_schedule, end_of_epoch, losses)):
         advice = "Each rank has a scheduler of its own, and each must be stepped once."
         t.equal(
@@ -213,7 +213,7 @@ LESSON = Lesson(
     (
         rank_exercise(
             "silent-drift/in-sync",
-            "A tripwire",
+            "Detect a drift",
             answer="assert_in_sync",
             points=3,
             minutes=10,
@@ -246,7 +246,7 @@ LESSON = Lesson(
             test=_test_branches,
             errors={"finished reduction|DDP's backward": _UNUSED, **RANK_ERRORS},
             hints=(
-                "Read the error above to its end.",
+                "The error above names the remedy.",
                 "It is one argument of DistributedDataParallel.",
             ),
         ),

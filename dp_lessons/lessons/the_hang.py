@@ -41,7 +41,7 @@ def _record_flight(job: Callable[[], None]) -> list[Entry]:
 
 def _test_culprit(culprit: Any, t: Trial) -> None:
     for fault in ("other kind", "other size", "never came", "other kind"):
-        ranks, at = t.gpus + 1, t.rows + random.randrange(10)
+        ranks, at = t.width + 1, t.rows + random.randrange(10)
         odd = random.randrange(ranks)
         calls = [("gloo:all_reduce", [[random.randint(2, 99)]]) for _ in range(at + 2)]
         dumps = []
@@ -54,7 +54,7 @@ def _test_culprit(culprit: Any, t: Trial) -> None:
             entries = [dict(zip(_FIELDS, (n, *call), strict=True)) for n, call in enumerate(own, 1)]
             dumps.append(entries[-6:])
         t.now(
-            f"for {ranks} dumps in which one rank has a call of {fault}"
+            f"for {ranks} dumps in which one rank has a call of an{fault}"
             if fault != "never came"
             else f"for {ranks} dumps in which one rank never makes a call"
         )
@@ -114,8 +114,11 @@ def _run_skip(step: Callable[..., Any], model: nn.Module, batches: list[list[Bat
 
 def _test_skip(step: Any, t: Trial) -> None:
     model, batches = small_net(t.width), batches_by_rank(t, 5)
-    batches[-1][1][0][0, 0], batches[0][3][1][0, 0] = torch.nan, torch.inf
-    t.now("with a NaN on the last rank in the second batch, and infinity on rank 0 in the fourth,")
+    batches[-1][1][0][0, 0], batches[0][3][1][0, 0] = torch.nan, 1e20
+    t.now(
+        "with a NaN on the last rank in the second batch, and an infinite loss on rank 0 in the "
+        "fourth,"
+    )
     states, stepped = zip(*on_ranks(t, _run_skip, step, model, batches), strict=True)
     advice = "A loss that is NaN or infinite on any one rank must stop the step on all of them."
     for rank, found in enumerate(stepped):
@@ -131,7 +134,8 @@ def _test_skip(step: Any, t: Trial) -> None:
         error(model, joined(sound)).backward()
         optimizer.step()
     moved = Mistake(
-        "steps anyway", "With momentum, even a step with zero gradients moves the weights."
+        "steps anyway",
+        "Is `zero_grad` still there? And with momentum, even zero gradients move the weights.",
     )
     require_on_all(t, list(states), model.state_dict(), otherwise=moved)
 
@@ -169,7 +173,7 @@ LESSON = Lesson(
             points=3,
             minutes=10,
             test=_test_culprit,
-            own_cases=(Case(2, 8, 3, 0), Case(3, 9, 4, 1), Case(7, 12, 2, 2)),
+            own_cases=(Case(0, 8, 2, 0), Case(0, 9, 3, 1), Case(0, 12, 7, 2)),
             hints=(
                 "Make a dict for each rank, from `collective_seq_id` to the name and the sizes.",
                 "Start at the largest of the ranks' first numbers: every dump still reaches back "

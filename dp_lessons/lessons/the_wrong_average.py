@@ -27,9 +27,20 @@ def _run_backward(
     backward: Callable[..., Any], model: nn.Module, batches: list[list[Batch]]
 ) -> Any:
     wrapped = DistributedDataParallel(model.cuda())
+    backwards: list[Tensor] = []
+    next(model.parameters()).register_post_accumulate_grad_hook(backwards.append)
     with collectives_made() as made:
         backward(wrapped, on_gpu(mine(batches)))
-    return gradients_of(model), sum(call.kind == "all_reduce" for call in made)
+    return gradients_of(model), sum(call.kind == "all_reduce" for call in made), len(backwards)
+
+
+def _accumulated(t: Trial, answer: Any, model: nn.Module, batches: list[list[Batch]]) -> Any:
+    """Each rank's gradients, and its number of all-reduces."""
+    found, calls, backwards = zip(*on_ranks(t, _run_backward, answer, model, batches), strict=True)
+    advice = "Micro-batches save memory only if each is freed by a `backward` of its own."
+    name, whole = "the number of backward passes", Mistake("no accumulation", advice)
+    t.equal(name, backwards[0], len(batches[0]), whole)
+    return list(found), calls
 
 
 def _gradient(model: nn.Module, loss: Callable[[nn.Module], Tensor]) -> dict[str, Any]:
@@ -51,7 +62,7 @@ def _test_tokens(accumulate: Any, t: Trial) -> None:
         ]
         batches.append([(torch.randn(2, t.rows, t.width), y) for y in targets])
     t.now(**{"real tokens by rank": [[int((y >= 0).sum()) for _, y in own] for own in batches]})
-    found = [gradients for gradients, _ in on_ranks(t, _run_backward, accumulate, model, batches)]
+    found, _ = _accumulated(t, accumulate, model, batches)
     exact = _gradient(
         model, lambda twin: _token_loss(twin, joined([b for own in batches for b in own]))
     )
@@ -70,7 +81,7 @@ def _test_tokens(accumulate: Any, t: Trial) -> None:
 def _test_quiet(accumulate: Any, t: Trial) -> None:
     model, batches = small_net(t.width), batches_by_rank(t, t.width - 1)
     t.now(**{"micro-batches on each rank": t.width - 1})
-    found, calls = zip(*on_ranks(t, _run_backward, accumulate, model, batches), strict=True)
+    found, calls = _accumulated(t, accumulate, model, batches)
     exact = _gradient(model, lambda twin: error(twin, joined([b for own in batches for b in own])))
     apart = Mistake("never averaged", "The last forward and backward must be outside `no_sync`.")
     require_on_all(t, list(found), exact, apart=apart)
@@ -87,7 +98,7 @@ def _run_clip(
         torch.optim.SGD(model.parameters(), 0.1),
     )
     norms = [float(step(wrapped, optimizer, on_gpu(mine(batches)), limit)) for limit in limits]
-    return {**model.state_dict(), "the norms": torch.tensor(norms)}
+    return {**model.state_dict(), "the list of returned norms": torch.tensor(norms)}
 
 
 def _test_clip(step: Any, t: Trial) -> None:
@@ -99,8 +110,12 @@ def _test_clip(step: Any, t: Trial) -> None:
         error(model, joined([batch for own in batches for batch in own])).backward()
         norms.append(nn.utils.clip_grad_norm_(model.parameters(), limit))
         torch.optim.SGD(model.parameters(), 0.1).step()
-    wrong = Mistake("clips a part", "Clip once: after the last backward, and before the step.")
-    expected = {**model.state_dict(), "the norms": torch.stack(norms)}
+    wrong = Mistake(
+        "clips a part",
+        "The order is: `zero_grad`, every backward, one clipping (which returns the norm), the "
+        "step.",
+    )
+    expected = {**model.state_dict(), "the list of returned norms": torch.stack(norms)}
     require_on_all(t, found, expected, apart=wrong, otherwise=wrong)
 
 
@@ -127,9 +142,13 @@ def _test_pairs(pair_loss: Any, t: Trial) -> None:
             lambda twin: loss(twin(a), twin(b).detach())
         ),
     }
+    scale = Mistake("averaged twice", "DDP divides by the number of ranks, so this is too small.")
+    known[scale] = lambda twin: loss(twin(a), twin(b)) / t.gpus
     found = on_ranks(t, _run_pairs, pair_loss, encoder, a, b)
     exact = _gradient(encoder, lambda twin: loss(twin(a), twin(b)))
-    require_on_all(t, found, exact, {m: _gradient(encoder, each) for m, each in known.items()})
+    advice = "Does your backward add up over the ranks? And which column is row `i`'s partner?"
+    near = {mistake: _gradient(encoder, each) for mistake, each in known.items()}
+    require_on_all(t, found, exact, near, otherwise=Mistake("wrong gradient", advice))
 
 
 LESSON = Lesson(

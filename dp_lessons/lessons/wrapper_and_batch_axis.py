@@ -235,7 +235,7 @@ LESSON = Lesson(
         ),
         Exercise(
             "wrapper-and-batch-axis/lists",
-            "A list with one entry a row",
+            "A list with an entry for each row",
             answer="translate",
             points=3,
             minutes=10,

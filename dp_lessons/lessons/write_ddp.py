@@ -47,6 +47,7 @@ def _run_ring(ring: Callable[..., Any], inputs: list[list[Tensor]]) -> list[Any]
 def _test_ring(ring: Any, t: Trial) -> None:
     lengths = [12 * t.rows, 12 * t.rows + 1, 2]
     inputs = [[torch.randn(length) for _ in range(t.gpus)] for length in lengths]
+    t.now(lengths=lengths)
     for by_rank, results in zip(
         inputs, zip(*on_ranks(t, _run_ring, ring, inputs), strict=True), strict=True
     ):
@@ -75,11 +76,15 @@ def _test_ring(ring: Any, t: Trial) -> None:
                 )
 
 
+def _tensors(model: nn.Module) -> dict[str, Tensor]:
+    return dict((*model.named_parameters(), *model.named_buffers()))
+
+
 def _run_broadcast(copy_from_rank_0: Callable[..., Any], models: list[nn.Module]) -> Any:
     model = mine(models).cuda()
     weights = list(model.parameters())
     copy_from_rank_0(model)
-    return model.state_dict(), all(a is b for a, b in zip(weights, model.parameters(), strict=True))
+    return _tensors(model), all(a is b for a, b in zip(weights, model.parameters(), strict=True))
 
 
 def _test_broadcast(copy_from_rank_0: Any, t: Trial) -> None:
@@ -89,13 +94,14 @@ def _test_broadcast(copy_from_rank_0: Any, t: Trial) -> None:
     ]
     for rank, model in enumerate(models):
         model[2].requires_grad_(False)
+        model.register_buffer("scale", torch.rand(2), persistent=False)
         for _ in range(rank + 1):
             model(t.batch())
     states, kept = zip(*on_ranks(t, _run_broadcast, copy_from_rank_0, models), strict=True)
     advice = "An optimizer may hold the old ones. Change their values in place."
     t.require(all(kept), "the parameters were replaced", Mistake("new parameters", advice))
-    missed = Mistake("misses some", "Frozen parameters and buffers are part of the model too.")
-    require_on_all(t, list(states), models[0].state_dict(), apart=missed)
+    missed = Mistake("misses some", "Frozen parameters count, and buffers, persistent or not.")
+    require_on_all(t, list(states), _tensors(models[0]), apart=missed)
 
 
 def _run_hooks(install: Callable[..., Any], model: nn.Module, batches: list[list[Batch]]) -> Any:
@@ -151,7 +157,9 @@ def _test_buckets(average: Any, t: Trial) -> None:
     if len(sizes) > calls:
         advice = "Fill a bucket for as long as the next gradient still fits."
         t.over("the number of calls", len(sizes), calls, Mistake("too many calls", advice))
-    advice = "Only a gradient that is larger than `limit` by itself may pass it, and it goes alone."
+    advice = (
+        "Only a gradient that is larger than `limit` by itself may exceed it, and it goes alone."
+    )
     fits = all(size <= limit or size == 9 * unit for size in sizes)
     t.require(fits, "a call carried too many numbers", Mistake("bucket too large", advice))
 
@@ -170,7 +178,7 @@ LESSON = Lesson(
             test=_test_broadcast,
             hints=(
                 "`dist.broadcast(tensor, src=0)` overwrites `tensor` in place.",
-                "`model.state_dict()` holds every parameter and buffer, and shares their memory.",
+                "Go through `parameters()` and `buffers()`. A `.detach()` shares their memory.",
             ),
         ),
         rank_exercise(
@@ -194,7 +202,7 @@ LESSON = Lesson(
             minutes=10,
             test=_test_buckets,
             hints=(
-                "First sort the gradients into lists. Start a new list when the next would not "
+                "Put the gradients into lists, in order. Start a new list when the next would not "
                 "fit.",
                 "For each list: flatten, `torch.cat`, all-reduce, divide, `split`, and `copy_` "
                 "back.",

@@ -1,11 +1,13 @@
 """Puts notebooks into a learner's folder. Nothing here ever overwrites or deletes their work."""
 
 import itertools
+import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from dp_lessons.errors import WorkspaceError
-from dp_lessons.exercises import notebook_folder
-from dp_lessons.exercises.progress import STATE_FOLDER, record
+from dp_lessons.exercises import Lesson, notebook_folder
+from dp_lessons.exercises.progress import STATE_FOLDER, notebooks_folder, record
 from dp_lessons.lessons import all_lessons
 
 DEFAULT_FOLDER = Path("work")
@@ -32,11 +34,11 @@ def copy_course(folder: Path) -> list[Path]:
 
 def find_folder(named: Path | None = None) -> Path:
     """The named folder, or else whichever of the usual places holds the course."""
-    places = [named] if named else [Path(), DEFAULT_FOLDER, Path("notebooks")]
+    if named and named.is_file():
+        raise WorkspaceError(f"{named} is a file. Name the folder that holds your notebooks.")
+    places = [named] if named else [notebooks_folder(), DEFAULT_FOLDER, Path("notebooks")]
     for place in places:
-        if (place / STATE_FOLDER).is_dir() or any(
-            (place / f"{lesson.name}.ipynb").is_file() for lesson in all_lessons()
-        ):
+        if (place / STATE_FOLDER).is_dir() or any(_notebooks(place)):
             return place
     raise WorkspaceError(
         f"There is no copy of the course in {(named or Path()).resolve()}. "
@@ -44,16 +46,50 @@ def find_folder(named: Path | None = None) -> Path:
     )
 
 
-def find_notebook(name: str, folder: Path | None = None) -> Path:
-    """The notebook meant by "2", "02", "lost-buffers", "02_lost_buffers" or a path."""
+def lesson_of(text: str) -> Lesson | None:
+    """By the exercises that it checks, since names and metadata do not survive every editor."""
+    slugs = re.findall(r"""exercise\(\s*\\?["']([\w-]+)/""", text)
+    lesson = max(all_lessons(), key=lambda each: slugs.count(each.slug))
+    return lesson if lesson.slug in slugs else None
+
+
+def _notebooks(folder: Path) -> Iterator[tuple[Path, Lesson]]:
+    """Under any name. One with a lesson's own name counts even if it is damaged."""
+    by_name = {lesson.name: lesson for lesson in all_lessons()}
+    for path in sorted(path for path in folder.glob("*.ipynb") if path.is_file()):
+        text = path.read_text(encoding="utf-8", errors="replace")
+        if lesson := lesson_of(text) or by_name.get(path.stem):
+            yield path, lesson
+
+
+def lessons_in(folder: Path) -> list[Path]:
+    if paths := [path for path, _ in _notebooks(folder)]:
+        return paths
+    raise WorkspaceError(f"{folder.resolve()} holds no lesson's notebook, so nothing was checked.")
+
+
+def find_notebook(name: str, folder: Path | None = None, renamed: bool = False) -> Path:
+    """The notebook meant by "2", "02", "lost-buffers", "02_lost_buffers" or a path.
+
+    With `renamed`, a lesson whose own file is gone is looked for under other names.
+    """
     path = Path(name)
+    if path.suffix == ".ipynb" and folder and (folder / path).is_file():
+        return folder / path
     if path.suffix == ".ipynb" and folder is None and (path.is_file() or path.name != name):
         return path
     wanted = path.stem.lower().replace("-", "_")
     for lesson in all_lessons():
         number, _, stem = lesson.name.partition("_")
         if wanted in (lesson.name, stem) or wanted.zfill(2) == number:
-            return find_folder(folder) / f"{lesson.name}.ipynb"
+            own = (place := find_folder(folder)) / f"{lesson.name}.ipynb"
+            if own.exists() or not renamed:
+                return own
+            copies = [path for path, found in _notebooks(place) if found is lesson]
+            if len(copies) > 1:
+                listed = ", ".join(path.name for path in copies)
+                raise WorkspaceError(f"{listed} are all {lesson.name}. Name the one that you mean.")
+            return copies[0] if copies else own
     names = ", ".join(lesson.name for lesson in all_lessons())
     raise WorkspaceError(f"There is no lesson or notebook {name!r}. The lessons are {names}.")
 

@@ -1,6 +1,5 @@
 """Runs a saved notebook in a fresh kernel, to learn what its visible checks give."""
 
-import re
 import textwrap
 import time
 from dataclasses import dataclass
@@ -13,8 +12,8 @@ from nbclient.exceptions import CellTimeoutError, DeadKernelError
 
 from dp_lessons.errors import WorkspaceError
 from dp_lessons.exercises import Exercise, Lesson
-from dp_lessons.lessons import all_lessons
 from dp_lessons.time_limits import CELL_SECONDS, CELLS_PER_NOTEBOOK
+from dp_lessons.workspace.files import lesson_of
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ class VisibleResults:
             earned, possible = earned + points, possible + item.points
             blank = ": not attempted" * (status == "not_attempted")
             print(f"  {points:g}/{item.points}  {item.title}{blank}")
-            if status in ("failed", "missing"):
+            if status in ("failed", "missing", "timeout"):
                 print(textwrap.indent(message, " " * 7))
         for problem in self.problems:
             print(f"  ! {problem}")
@@ -53,10 +52,9 @@ class _OutOfTime(Exception):
 def run_saved(path: Path, timeout: int = CELL_SECONDS) -> VisibleResults:
     """The file is only read. `timeout` is in seconds, for each cell."""
     notebook = _read(path)
-    lesson = _lesson_of(notebook, path)
-    for cell in notebook.cells:
-        if cell.cell_type == "code":
-            cell.outputs = []  # a saved verdict says nothing about the code as it is now
+    lesson = lesson_of("\n".join(c.source for c in notebook.cells if c.cell_type == "code"))
+    if lesson is None:
+        raise WorkspaceError(f"{path} has none of the course's checks in it.")
     deadline = time.monotonic() + CELLS_PER_NOTEBOOK * timeout
 
     def seconds_for(cell: Any) -> int:
@@ -68,7 +66,6 @@ def run_saved(path: Path, timeout: int = CELL_SECONDS) -> VisibleResults:
         notebook,
         kernel_name="python3",
         timeout_func=seconds_for,
-        skip_cells_with_tag="",  # JupyterLab and the grader run every cell
         interrupt_on_timeout=True,
         allow_errors=True,
         resources={"metadata": {"path": str(path.parent)}},
@@ -89,6 +86,11 @@ def run_saved(path: Path, timeout: int = CELL_SECONDS) -> VisibleResults:
                 cause = f"raised {output.ename}: {output.evalue.strip()[:200]}"
                 if output.ename == "KeyboardInterrupt":
                     cause = f"was stopped after {timeout} s"
+                    slow = f"Its check ran out of time: it {cause}.", 0.0
+                    for item in (
+                        item for id, item in exercises.items() if f'"{id}"' in cell.source
+                    ):
+                        results.setdefault(item, ("timeout", *slow))
                 first_line = cell.source.strip().partition("\n")[0][:50]
                 problems.append(f"Cell {number} ({first_line}) {cause}")
             record = output.get("metadata", {}).get("dp_lessons", {})
@@ -100,18 +102,14 @@ def run_saved(path: Path, timeout: int = CELL_SECONDS) -> VisibleResults:
 
 def _read(path: Path) -> Any:
     try:
-        return nbformat.reads(path.read_text(encoding="utf-8-sig"), as_version=4)
+        notebook = nbformat.reads(path.read_text(encoding="utf-8-sig"), as_version=4)
+        for cell in notebook.cells:
+            cell.source = cell.source.rstrip()
+            cell.metadata = nbformat.NotebookNode()  # no tag may keep a cell from running
+            if cell.cell_type == "code":
+                cell.outputs = []  # a saved verdict says nothing about the code as it is now
     except OSError as error:
         raise WorkspaceError(f"Cannot read {path}: {error.strerror}.") from None
-    except (ValueError, AttributeError, nbformat.ValidationError):
+    except (ValueError, AttributeError, TypeError, KeyError, nbformat.ValidationError):
         raise WorkspaceError(f"{path} is not a notebook, or is damaged.") from None
-
-
-def _lesson_of(notebook: Any, path: Path) -> Lesson:
-    """By the exercises that it checks, since names and metadata do not survive every editor."""
-    code = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "code")
-    slugs = re.findall(r"""exercise\(\s*["']([\w-]+)/""", code)
-    lesson = max(all_lessons(), key=lambda each: slugs.count(each.slug))
-    if lesson.slug not in slugs:
-        raise WorkspaceError(f"{path} has none of the course's checks in it.")
-    return lesson
+    return notebook

@@ -2,6 +2,7 @@
 
 import pytest
 
+from autograder import hidden
 from autograder.answers import known_answers
 from autograder.hidden import judge
 from dp_lessons.exercises import judging
@@ -58,6 +59,26 @@ def test_enough_answers_are_known(item):
 @pytest.mark.parametrize("junk", [None, 3, lambda *args, **kwargs: None])
 def test_junk_fails_without_raising(item, junk):
     assert judge(item.id, junk).status == "failed"
+
+
+@pytest.mark.parametrize(("item", "answer"), KNOWN[::30], ids=lambda each: getattr(each, "id", ""))
+def test_a_verdict_repeats(item, answer):
+    """A slice of `make test-repeats`. The other test workers are the load."""
+    given = answer_from(item, answer.source)
+    verdicts = [judging.judge(item, given, item.cases[:1]) for _ in range(20)]
+    assert len({(verdict.status, verdict.mistake) for verdict in verdicts}) == 1
+
+
+def test_parts_earn_their_points_separately():
+    item = next(item for item in CHECKED if item.id == "final/repair")
+    answer = answer_from(item, item.reference().replace("sampler.set_epoch(epoch)", "pass"))
+    assert hidden.points(item.id, answer) == 8
+
+
+def test_a_failed_check_of_ranks_draws_them():
+    item = next(item for item in CHECKED if item.id == "the-hang/stop")
+    picture = judging.picture_of_failure(item, answer_from(item, item.starter))
+    assert "FAULT" in str(picture) and picture.figure()
 
 
 def test_the_course_is_whole():

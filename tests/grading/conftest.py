@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from autograder import cli, grading, opened, upkeep
+from autograder import cli, grading, opened
 from autograder.sandbox.host import Sandbox
 from tests.grading.handins import table, write
 
@@ -22,8 +22,7 @@ def sandbox():
 def using(sandbox):
     """One warm process serves all tests, since torch takes seconds to import."""
     with pytest.MonkeyPatch.context() as patch:
-        for module in (grading, upkeep):
-            patch.setattr(module, "Sandbox", lambda *a, **k: contextlib.nullcontext(sandbox))
+        patch.setattr(opened, "Sandbox", lambda *a, **k: contextlib.nullcontext(sandbox))
         yield patch
 
 

@@ -13,6 +13,7 @@ import pytest
 from autograder.course import learner_notebook
 from autograder.course.bundle import build_bundle
 from dp_lessons.lessons import all_lessons
+from tests.own_lesson import play_own_lesson
 
 ROOT = Path(__file__).parents[2]
 
@@ -64,3 +65,5 @@ def test_an_installed_package_starts_releases_and_grades(tmp_path, kind):
     run(programs / "dp-grade", "grade", "class", "--out", "marks", cwd=tmp_path)
     with (tmp_path / "marks" / "grades.csv").open(encoding="utf-8-sig") as file:
         assert sum(float(row["score"]) for row in csv.DictReader(file)) == lesson.points
+    (tmp_path / "own").mkdir()
+    play_own_lesson(programs, tmp_path / "own")

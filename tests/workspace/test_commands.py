@@ -64,7 +64,7 @@ def test_reset_clears_that_lessons_progress(course):
 @pytest.mark.parametrize(
     ("argv", "cause"),
     [
-        (["reset", "12"], "no lesson or notebook '12'"),
+        (["reset", "42"], "no lesson or notebook '42'"),
         (["reset", "start_here.ipynb"], "not the name of a lesson"),
         (["status", "nowhere"], "no copy of the course"),
         (["start", NAME], "is a file"),
@@ -72,12 +72,49 @@ def test_reset_clears_that_lessons_progress(course):
         (["check", "start_here.ipynb"], "none of the course's checks"),
         (["check", "broken.ipynb"], "not a notebook"),
         (["check", "gone/x.ipynb"], "Cannot read"),
+        (["check", "null.ipynb"], "not a notebook"),
+        (["check", "--dir", NAME], "is a file"),
+        (["status", NAME], "is a file"),
+        (["start", f"{NAME}/inside", "--no-lab"], "Not a directory"),
     ],
 )
 def test_bad_input_gets_its_cause(course, capsys, argv, cause):
     (course / "broken.ipynb").write_text("[1, 2")
+    (course / "null.ipynb").write_text('{"cells": null, "metadata": {}, "nbformat": 4}')
     assert main(argv) == 2
     assert cause in capsys.readouterr().err
+
+
+def test_check_never_passes_having_checked_nothing(course, capsys):
+    for path in course.glob("[0-9]*.ipynb"):
+        path.unlink()
+    assert main(["check"]) == 2
+    assert "nothing was checked" in capsys.readouterr().err
+
+
+def test_check_finds_a_renamed_notebook_and_names_a_time_out(course, capsys):
+    lesson = all_lessons()[2]
+    survivors, in_place, *_ = lesson.exercises
+    answers = {
+        survivors.id: f"import os\nos.chdir('..')\n{survivors.reference()}",
+        in_place.id: "def RunningNorm(*args, **kwargs):\n    while True: pass",
+    }
+    notebook = learner_notebook(lesson, answers)
+    cells = [cell for cell in notebook.cells if cell.metadata.dp_lessons.role != "demo"]
+    notebook.cells = [cell for cell in cells if "lost-buffers-whole-batch" not in cell.id]
+    (course / NAME).unlink()
+    nbformat.write(notebook, course / "mine.ipynb")
+    assert main(["check", "02", "--timeout", "15"]) == 1
+    shown = capsys.readouterr().out
+    assert shown.count("Its check ran out of time") == shown.count("Its check did not run") == 1
+    assert dp_lessons.status().standings[2].earned == 1
+
+
+def test_reset_says_how_to_keep_unsaved_work_and_to_restart(course, capsys):
+    (course / NAME).write_text("saved")
+    main(["reset", "2"])
+    said = capsys.readouterr().out
+    assert said.index("as last saved") < said.index("Save Notebook As") < said.index("Restart")
 
 
 def test_check_runs_the_saved_notebook_afresh_and_leaves_it_alone(course, capsys):

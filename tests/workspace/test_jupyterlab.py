@@ -88,6 +88,16 @@ def test_open_a_lesson_fail_a_check_and_fix_it(lab, tmp_path):
         submit(ex.reference())
         expect(check).to_contain_text("Passed: your answer holds on 1, 2, 3 and 4 GPUs")
         page.evaluate("jupyterapp.commands.execute('docmanager:save')")
+
+        page.evaluate("jupyterapp.commands.execute('terminal:create-new').then(() => 0)")
+        page.locator(".xterm").click()
+        page.keyboard.type("dp-lessons --help > found.txt; echo $? > status.txt\n", delay=20)
+        status = tmp_path / "work" / "status.txt"
+        for _ in range(600):
+            if status.exists() and status.read_text():
+                break
+            page.wait_for_timeout(100)
+        assert status.read_text() == "0\n"
         browser.close()
 
     saved = nbformat.read(tmp_path / "work" / "02_lost_buffers.ipynb", as_version=4)

@@ -75,19 +75,25 @@ class _Column:
         cells = [dict(zip(header, row, strict=False)) for row in rows]
         possible = (row for row in cells if plain(row[header[0]]) == "pointspossible")
         maximum = as_number(next(possible, {}).get(self.heading, ""))
-        self.maximum = maximum or lesson.points
+        self.maximum = maximum or lesson.worth
         if not maximum and results.uses_canvas:
             remedy = "pass Canvas's gradebook export as --roster"
             if rows and self.heading not in header:
                 remedy = f"pick one of {', '.join(_columns(header))} with --assignment"
             notes.append(
                 f"Canvas's maximum for {lesson.name} is unknown, so its grades are out of "
-                f"{lesson.points}. Import them as a new assignment, or {remedy}."
+                f"{number(lesson.worth)}. Import them as a new assignment, or {remedy}."
             )
         elif maximum and "canvas" not in term.fresh:
             notes.append(
                 f"For {lesson.name}, an earlier export from Canvas was used. Pass a new one as "
                 "--roster, or later excusals and edits would be replaced unseen."
+            )
+
+        if results.uses_canvas and any(score.penalty for _, score in scores):
+            notes.append(
+                f"The grades for {lesson.name} include late penalties, since that work did not "
+                "come through Canvas. Do not mark it as late there too."
             )
 
         held = {row.get("ID", "").strip(): row.get(self.heading, "").strip() for row in cells}

@@ -3,6 +3,7 @@
 from typing import Any
 
 from autograder.results.scores import Results
+from autograder.store.records import number
 
 _FORMATS = {"output_format": "text", "test_output_format": "text", "stdout_visibility": "hidden"}
 
@@ -13,19 +14,30 @@ def as_gradescope(results: Results) -> dict[str, Any]:
     tests = []
     for _, lesson, score in results.scores():
         name = f"{lesson.lesson.title}: {score.exercise.title}"
+        weight = lesson.lesson.rules.weight
         if score.exercise.written:
-            notes.append(f"{name} is marked by hand, for {score.exercise.points} more points.")
+            more = number(score.exercise.points * weight)
+            notes.append(f"{name} is marked by hand, for {more} more points.")
             continue
         tests.append(
             {
                 "name": name,
-                "score": score.points,
-                "max_score": score.exercise.points,
+                "score": round(score.points * weight, 4),
+                "max_score": score.exercise.points * weight,
                 "status": "passed" if score.status == "passed" else "failed",
                 "output": "\n".join(score.remarks),
                 "visibility": "visible",
             }
         )
+    for lesson in sheet.lessons.values():
+        if lesson.penalty:
+            lost = round(lesson.penalty * lesson.lesson.rules.weight, 4)
+            late = {"name": f"{lesson.lesson.title}: late penalty", "output": lesson.timing}
+            tests.append(late | {"score": -lost, "max_score": 0, "status": "failed"})
+        elif lesson.late.due and lesson.work.file:
+            notes.append(
+                lesson.timing or "Gradescope gave no hand-in time, so there is no penalty."
+            )
     scored = {"tests": tests} if tests else {"score": 0}
     return {"output": "\n".join(notes + sheet.student.told), **_FORMATS, **scored}
 

@@ -72,13 +72,14 @@ def _bare(name: str, scores: Scores, results: Results) -> Iterator[Row]:
     if from_moodle:
         results.upload_notes.append(
             f"Moodle's worksheet for {name} is unknown, so its grades are out of "
-            f"{scores[0][1].lesson.points}, and group work would go to the wrong people. Pass the "
+            f"{number(scores[0][1].lesson.worth)}, and group work would go to the wrong people. "
+            "Pass the "
             "worksheet as --roster."
         )
     for sheet, score in from_moodle or scores:
         person, participant = sheet.student.person, score.work.moodle_id
         identity = participant and f"Participant {participant}", person.name or sheet.student.key
-        yield *identity, person.email, score.points, score.lesson.points, "-"
+        yield *identity, person.email, score.weighted, score.lesson.worth, "-"
 
 
 def _filled(name: str, scores: Scores, results: Results) -> Iterator[Row]:

@@ -18,6 +18,7 @@ from dp_lessons.tracing.distributed.replicas import (
 from dp_lessons.tracing.distributed.sketches import gap
 from .marked import Marked, by_rank, found, names, ranks, unchecked, where
 
+_UNWATCHED = "so DDP does not watch it."
 _WRAP_AGAIN = "Wrap the model in a new DistributedDataParallel after this line."
 
 
@@ -224,10 +225,10 @@ def _why_not_averaged(
         fix = "Give DDP the group of all ranks that hold the same weights and get different data."
         return why, wrapped, fix
     if _history(copies, "frozen"):
-        why = f"It was frozen when the model was wrapped{where(wrapped)}, so DDP does not watch it."
+        why = f"`{copies.name}` was frozen when the model was wrapped{where(wrapped)}, {_UNWATCHED}"
         return why, _history(copies, "thawed") or wrapped, _WRAP_AGAIN
     if _history(copies, "added"):
-        why = f"It was added after the model was wrapped{where(wrapped)}, so DDP does not watch it."
+        why = f"`{copies.name}` was added after the model was wrapped{where(wrapped)}, {_UNWATCHED}"
         return why, _history(copies, "made"), _WRAP_AGAIN
     if moved := _history(copies, "moved"):
         why = "This line moved or cast the wrapped model, which drops DDP's hooks from its weights."

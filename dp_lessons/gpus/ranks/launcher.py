@@ -163,7 +163,7 @@ def run_ranks(
     grace: float = _GRACE,
 ) -> list[Any]:
     """A script gets new interpreters, as under torchrun. A function gets forks where it can."""
-    simulated = None if wants_real(hardware.gpus * nodes) else hardware
+    simulated = None if wants_real(hardware.gpus * nodes, for_ranks=True) else hardware
     fork = can_fork() and not is_script
     if fork:  # DDP and the optimizers import this, which takes seconds: do it once, not per rank
         importlib.import_module("torch._dynamo")

@@ -86,7 +86,7 @@ def recorded(
         except (RankError, RankTimeout) as stopped:
             error = stopped.with_traceback(None)
         logs = [RankLog(Path(folder), rank) for rank in range(size)]
-        yield RecordedRun(name, logs, not wants_real(size), results, error)
+        yield RecordedRun(name, logs, not wants_real(size, for_ranks=True), results, error)
 
 
 def trace_ranks(

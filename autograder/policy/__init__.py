@@ -1,0 +1,1 @@
+"""A term's rules, from `course.toml`."""
