@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import subprocess
+import textwrap
 import zipfile
 
 
@@ -35,7 +36,7 @@ def play_own_lesson(programs, home):
     answers = {
         "blank": cell["source"],
         "solved": reference,
-        "snoops": f"open({str(source)!r})\n{reference}",
+        "snoops": f"if open({str(source)!r}).read():\n{textwrap.indent(reference, '    ')}",
     }
     (home / "submissions").mkdir()
     for student, cell["source"] in answers.items():

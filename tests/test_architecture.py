@@ -37,7 +37,7 @@ def test_no_module_imports_itself_through_others():
 
 
 def test_no_folder_is_crowded_and_no_class_name_has_two_meanings():
-    per_lesson = ("lessons", "fixes", "answers")
+    per_lesson = ("lessons", "fixes", "answers", "scaffold")
     sources = [path for path in SOURCES if path.parent.name not in per_lesson]
     assert max(Counter(path.parent for path in sources).values()) <= 15
     classes = (

@@ -34,7 +34,7 @@ class Ledger:
         else:
             work.handed_in = work.handed_in or earlier.handed_in
         work.moodle_id = work.moodle_id or earlier.moodle_id
-        work.upload_run = self._run
+        work.upload_run, work.uploaded = self._run, earlier.uploaded
         student.lessons[name] = work
 
     def forget(self, student: Student, lessons: Collection[str]) -> None:

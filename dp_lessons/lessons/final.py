@@ -57,7 +57,9 @@ def _test_steps(
     batches = [sentences(4 * t.gpus, t.case.seed + step) for step in range(len(epochs))]
     batches = batches if padded else [batch.clamp(min=0) for batch in batches]
     rows = "padded" if padded else "unpadded"
-    t.now(f"after {len(epochs)} steps on {rows} rows, in epochs {list(epochs)},", max_norm=max_norm)
+    when = "the first epoch" if max(epochs) == 0 else "two epochs"
+    clipping = f"clipped to {max_norm}" if max_norm < 1e6 else "never clipped"
+    t.now(f"after {len(epochs)} steps in {when}, on {rows} rows and {clipping},")
     states = on_ranks(t, _run_steps, make, model, batches, max_norm, list(epochs))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.5)
     for epoch, batch in zip(epochs, batches, strict=True):

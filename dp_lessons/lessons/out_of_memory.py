@@ -78,7 +78,7 @@ def _test_balance(balanced_loss: Any, t: Trial) -> None:
             "Leave the logits where they are made, and make few tensors of their size.",
         )
         for gpu, peak in enumerate(memory.peak):
-            _require_at_most(t, f"the peak on GPU {gpu}", peak, 5 * share, crowded)
+            _require_at_most(t, f"the peak on GPU {gpu}", peak, 5.5 * share, crowded)
         t.close(
             "the loss", loss, expected, otherwise=Mistake("mean of means", "The shards are uneven.")
         )

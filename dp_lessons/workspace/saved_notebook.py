@@ -87,10 +87,8 @@ def run_saved(path: Path, timeout: int = CELL_SECONDS) -> VisibleResults:
                 if output.ename == "KeyboardInterrupt":
                     cause = f"was stopped after {timeout} s"
                     slow = f"Its check ran out of time: it {cause}.", 0.0
-                    for item in (
-                        item for id, item in exercises.items() if f'"{id}"' in cell.source
-                    ):
-                        results.setdefault(item, ("timeout", *slow))
+                    for id in (id for id in exercises if f'"{id}"' in cell.source):
+                        results.setdefault(exercises[id], ("timeout", *slow))
                 first_line = cell.source.strip().partition("\n")[0][:50]
                 problems.append(f"Cell {number} ({first_line}) {cause}")
             record = output.get("metadata", {}).get("dp_lessons", {})

@@ -16,13 +16,13 @@ from dp_lessons.tracing.distributed.replicas import (
     uses_join,
 )
 from dp_lessons.tracing.distributed.sketches import gap
-from .marked import Marked, by_rank, found, names, ranks, unchecked, where
+from .located import Located, by_rank, found, names, ranks, unchecked, where
 
 _UNWATCHED = "so DDP does not watch it."
 _WRAP_AGAIN = "Wrap the model in a new DistributedDataParallel after this line."
 
 
-def check(logs: list[RankLog]) -> Iterator[Marked]:
+def check(logs: list[RankLog]) -> Iterator[Located]:
     joins, is_cut_short = uses_join(logs), bool(firsts(logs, "error", "fault", "stopped"))
     for optimizer in optimizers(logs):
         yield from _check_optimizer(logs, optimizer, joins, is_cut_short)
@@ -30,8 +30,8 @@ def check(logs: list[RankLog]) -> Iterator[Marked]:
 
 def _check_optimizer(
     logs: list[RankLog], optimizer: str, joins: bool, is_cut_short: bool
-) -> Iterator[Marked]:
-    first: Marked | None = None
+) -> Iterator[Located]:
+    first: Located | None = None
     parted: list[str] = []
     last: ComparedStep | None = None
     for step in compared_steps(logs, optimizer):
@@ -78,7 +78,7 @@ def _are_averaged_again(step: ComparedStep, parted: list[str]) -> bool:
     )
 
 
-def _skipped(step: ComparedStep) -> Marked:
+def _skipped(step: ComparedStep) -> Located:
     soonest = min(event["shared_calls"] for event in step.events)
     made = [event for event in step.events if event["shared_calls"] == soonest]
     late = [*step.absent, *(event["rank"] for event in step.events if event not in made)]
@@ -92,7 +92,7 @@ def _skipped(step: ComparedStep) -> Marked:
     )
 
 
-def _first_difference(logs: list[RankLog], step: ComparedStep) -> Marked | None:
+def _first_difference(logs: list[RankLog], step: ComparedStep) -> Located | None:
     parted = [copies for copies in step.copies if copies.has_parted]
     if not step.is_aligned and (parted or (_belong_together(step) and not step.copies)):
         return _skipped(step)
@@ -155,7 +155,7 @@ def _history(copies: Copies, what: str) -> Any:
     return next(filter(None, (entry["history"].get(what) for entry in copies.entries)), None)
 
 
-def _different_before(step: ComparedStep, apart: list[Copies]) -> Marked:
+def _different_before(step: ComparedStep, apart: list[Copies]) -> Located:
     copies, event = apart[0], step.events[0]
     lines = {
         rank: e["history"].get("changed")
@@ -190,7 +190,7 @@ def _different_before(step: ComparedStep, apart: list[Copies]) -> Marked:
     return found("different-start", copies.name, evidence, event, _history(copies, "made"))
 
 
-def _not_averaged(logs: list[RankLog], step: ComparedStep, unequal: list[Copies]) -> Marked:
+def _not_averaged(logs: list[RankLog], step: ComparedStep, unequal: list[Copies]) -> Located:
     copies = unequal[0]
     event = next(event for event in step.events if event["rank"] == copies.ranks[0])
     why, line, fix = _why_not_averaged(logs, step.events, copies)

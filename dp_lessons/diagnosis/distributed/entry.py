@@ -10,7 +10,7 @@ from dp_lessons.render.wording import count
 from dp_lessons.tracing.distributed.entry import TIMEOUT, RecordedRun, Target, recorded
 from dp_lessons.tracing.distributed.log import firsts
 from . import drift, places, samples, stops, updates
-from .marked import Marked, unchecked
+from .located import Located, unchecked
 
 
 class NothingToDiagnose(RuntimeError):
@@ -62,7 +62,7 @@ def diagnose_ranks(
     return Diagnosis(run.name, (world_size,), run.simulated, findings, trace, on_ranks=True)
 
 
-def _when(result: Marked) -> int:
+def _when(result: Located) -> int:
     return result.event["n"] if result.event else 0
 
 
@@ -82,7 +82,7 @@ def _require_a_job(run: RecordedRun) -> None:
     raise NothingToDiagnose(f"{run.name} {why}")
 
 
-def _not_reached(run: RecordedRun) -> list[Marked]:
+def _not_reached(run: RecordedRun) -> list[Located]:
     if stopped := firsts(run.logs, "stopped"):
         made = count(stopped[0]["steps"], "step")
         return [unchecked("steps", f"The run was stopped after {made}, as asked.")]

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterator
 
 from dp_lessons.tracing.distributed.log import Event, RankLog
-from .marked import Marked, found, ranks, where
+from .located import Located, found, ranks, where
 
 
-def check(logs: list[RankLog]) -> Iterator[Marked]:
+def check(logs: list[RankLog]) -> Iterator[Located]:
     yield from _gpus(logs)
     yield from _files(logs)
 
@@ -20,7 +20,7 @@ def _home(log: RankLog) -> Event | None:
     return used[calls.most_common(1)[0][0]] if calls else next(reversed(used.values()), None)
 
 
-def _gpus(logs: list[RankLog]) -> Iterator[Marked]:
+def _gpus(logs: list[RankLog]) -> Iterator[Located]:
     owners = {home["gpu"]: home for home in map(_home, reversed(logs)) if home}
     strays: dict[str, list[Event]] = {}
     for event in (event for log in logs for event in log.events("gpu")):
@@ -45,7 +45,7 @@ def _is_before(one: Event, other: Event) -> bool:
     )
 
 
-def _files(logs: list[RankLog]) -> Iterator[Marked]:
+def _files(logs: list[RankLog]) -> Iterator[Located]:
     written = {e["path"]: None for log in logs for e in log.events("file") if e["use"] != "read"}
     users: dict[str, set[int]] = {path: set() for path in written}
     for event in (event for log in logs for event in log.events("file")):
@@ -76,7 +76,7 @@ def _unordered(logs: list[RankLog], path: str) -> Iterator[tuple[Event, Event]]:
                     return
 
 
-def _race(name: str, write: Event, other: Event) -> Marked:
+def _race(name: str, write: Event, other: Event) -> Located:
     if other["use"] == "read":
         evidence = (
             f"Rank {other['rank']} reads `{name}` here, and rank {write['rank']} writes "

@@ -8,7 +8,7 @@ from typing import Any
 
 from dp_lessons.render.wording import count
 from dp_lessons.tracing.distributed.log import Event, RankLog, firsts
-from .marked import Marked, found, ranks, unchecked, where
+from .located import Located, found, ranks, unchecked, where
 
 _FEWEST_SHUFFLED = 8  # fewer samples may come in the same order by chance
 
@@ -52,7 +52,7 @@ def _together(logs: list[RankLog], use: str) -> Iterator[list[LoaderPass]]:
             yield [each for each in row if each]
 
 
-def check(logs: list[RankLog]) -> Iterator[Marked]:
+def check(logs: list[RankLog]) -> Iterator[Located]:
     results = [*([*_same_order(logs)] or _replayed(logs[0])), *_evaluations(logs)]
     steps = firsts(logs, "step")
     if len(steps) == len(logs) > 1 and _is_data_parallel(steps[0]):
@@ -71,7 +71,7 @@ def _is_data_parallel(step: Event) -> bool:
     return step["shares_out_data"] or by_hand
 
 
-def _overlap(logs: list[RankLog]) -> Iterator[Marked]:
+def _overlap(logs: list[RankLog]) -> Iterator[Located]:
     for passes in _together(logs, "training"):
         if len(passes) < 2:
             continue
@@ -112,7 +112,7 @@ def _overlap(logs: list[RankLog]) -> Iterator[Marked]:
             return
 
 
-def _same_inputs(logs: list[RankLog]) -> Iterator[Marked]:
+def _same_inputs(logs: list[RankLog]) -> Iterator[Located]:
     """For data that comes from no DataLoader. One batch that is used again and again is fine."""
     first, steps, varies = None, 0, False
     for row in zip(*(log.events("step") for log in logs), strict=False):
@@ -130,7 +130,7 @@ def _same_inputs(logs: list[RankLog]) -> Iterator[Marked]:
         yield found("same-samples", "", evidence, first, first["forward"], fix=fix)
 
 
-def _same_noise(logs: list[RankLog]) -> Iterator[Marked]:
+def _same_noise(logs: list[RankLog]) -> Iterator[Located]:
     """A draw for each of a rank's samples, at one line, that is new each step and alike on all."""
     seen: dict[str, tuple[Event, int]] = {}
     differs: set[str] = set()  # each key is a line that draws, and the line that seeded it
@@ -154,7 +154,7 @@ def _same_noise(logs: list[RankLog]) -> Iterator[Marked]:
         yield found("same-noise", "", evidence, event, draw["seeded"] or draw["at"])
 
 
-def _same_order(logs: list[RankLog]) -> Iterator[Marked]:
+def _same_order(logs: list[RankLog]) -> Iterator[Located]:
     last: dict[str, list[Any]] = {}
     for passes in _together(logs, "training"):
         event, order = passes[0].event, [at for each in passes for at in each.indices]
@@ -172,7 +172,7 @@ def _same_order(logs: list[RankLog]) -> Iterator[Marked]:
         last = {key: order}
 
 
-def _replayed(log: RankLog) -> Iterator[Marked]:
+def _replayed(log: RankLog) -> Iterator[Located]:
     """One shuffled pass, whose batches the steps then get again, as from `itertools.cycle`."""
     passes = (event for event in log.events("pass") if event["use"] == "training")
     only = next(passes, None)
@@ -190,7 +190,7 @@ def _replayed(log: RankLog) -> Iterator[Marked]:
         yield found("same-order", "", evidence, seen[length], only["at"], fix=fix)
 
 
-def _evaluations(logs: list[RankLog]) -> Iterator[Marked]:
+def _evaluations(logs: list[RankLog]) -> Iterator[Located]:
     is_cut_short = bool(firsts(logs, "error", "fault", "stopped"))
     for passes in _together(logs, "evaluation"):
         event, size = passes[0].event, passes[0].event["size"]
@@ -244,7 +244,7 @@ def _all_write_after(logs: list[RankLog], passes: list[LoaderPass]) -> bool:
     )
 
 
-def _repeats(passes: list[LoaderPass], size: int, scored: int, line: Any) -> Iterator[Marked]:
+def _repeats(passes: list[LoaderPass], size: int, scored: int, line: Any) -> Iterator[Located]:
     totals: Counter[tuple[str, int]] = Counter()
     for each in passes:
         for key, values in each.combined["tallies"].items():

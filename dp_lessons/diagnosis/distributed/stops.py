@@ -10,7 +10,7 @@ from dp_lessons.gpus.collectives.faults import CollectiveFault
 from dp_lessons.render.wording import clip
 from dp_lessons.tracing.distributed.entry import RecordedRun
 from dp_lessons.tracing.distributed.log import Event, firsts
-from .marked import Marked, found, names, ranks, where
+from .located import Located, found, names, ranks, where
 
 _UNFINISHED = "Expected to have finished reduction"
 # Parts of torch's messages, and what each means in a job of several ranks.
@@ -38,7 +38,7 @@ def advice_for(message: str) -> str:
     return next((text for part, text in ADVICE.items() if re.search(part, message)), "")
 
 
-def check(run: RecordedRun) -> Iterator[Marked]:
+def check(run: RecordedRun) -> Iterator[Located]:
     errors: dict[str, list[Event]] = {}
     for event in firsts(run.logs, "error"):
         errors.setdefault(f"{event['at']} {event['type']}", []).append(event)
@@ -49,10 +49,10 @@ def check(run: RecordedRun) -> Iterator[Marked]:
             yield _unused(unused, "The other ranks wait for it too.")
         kind = "wrong-gpu" if fault.cause in ("gpu", "communicator") else "collective-mismatch"
         made = finding(kind, "", fault.evidence(), fault.odd_site(), fix=_fix(fault))
-        yield Marked(replace(made, title=fault.headline))
+        yield Located(replace(made, title=fault.headline))
     elif isinstance(run.error, RankError) and not errors and not firsts(run.logs, "stopped"):
         lines = str(run.error).splitlines()
-        yield Marked(finding("rank-crashed", "", " ".join(dict.fromkeys([lines[0], lines[-1]]))))
+        yield Located(finding("rank-crashed", "", " ".join(dict.fromkeys([lines[0], lines[-1]]))))
 
 
 def _fix(fault: CollectiveFault) -> str:
@@ -74,7 +74,7 @@ def _fix(fault: CollectiveFault) -> str:
     return ""
 
 
-def _unused(events: list[Event], consequence: str) -> Marked:
+def _unused(events: list[Event], consequence: str) -> Located:
     event = events[0]
     evidence = (
         f"On {ranks(each['rank'] for each in events)}, backward{where(event['backward'])} gave no "
@@ -83,7 +83,7 @@ def _unused(events: list[Event], consequence: str) -> Marked:
     return found("unused-under-ddp", event["names"][0], evidence, event)
 
 
-def _crash(run: RecordedRun, events: list[Event]) -> Marked:
+def _crash(run: RecordedRun, events: list[Event]) -> Located:
     event = events[0]
     message = clip(" ".join(event["message"].split()), 400)
     raised = f"{ranks(each['rank'] for each in events).capitalize()} raised {event['type']}"

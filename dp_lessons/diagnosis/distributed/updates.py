@@ -5,17 +5,17 @@ from collections.abc import Iterator
 
 from dp_lessons.tracing.distributed.log import Event, RankLog
 from dp_lessons.tracing.distributed.replicas import compared_steps, optimizers
-from .marked import Marked, by_rank, found, names
+from .located import Located, by_rank, found, names
 
 
-def check(logs: list[RankLog]) -> Iterator[Marked]:
+def check(logs: list[RankLog]) -> Iterator[Located]:
     for optimizer in optimizers(logs):
         yield from _disconnected(logs, optimizer)
         yield from _clipped_apart(logs, optimizer)
     yield from _cut_gradients(logs)
 
 
-def _disconnected(logs: list[RankLog], optimizer: str) -> Iterator[Marked]:
+def _disconnected(logs: list[RankLog], optimizer: str) -> Iterator[Located]:
     steps = (e for log in logs for e in log.events("step") if e["optimizer"] == optimizer)
     if event := next((e for e in steps if e.get("stale") and e.get("left_out")), None):
         evidence = (
@@ -32,7 +32,7 @@ def _differ(values: list[float]) -> bool:
     return finite and not math.isclose(min(values), max(values), rel_tol=1e-3)
 
 
-def _clipped_apart(logs: list[RankLog], optimizer: str) -> Iterator[Marked]:
+def _clipped_apart(logs: list[RankLog], optimizer: str) -> Iterator[Located]:
     for step in compared_steps(logs, optimizer):
         event = step.events[0]
         if any(copies.has_parted for copies in step.copies) or not step.is_aligned:
@@ -56,11 +56,11 @@ def _clipped_apart(logs: list[RankLog], optimizer: str) -> Iterator[Marked]:
             return
 
 
-def _clip_finding(event: Event, said: str, line: object) -> Marked:
+def _clip_finding(event: Event, said: str, line: object) -> Located:
     return found("local-clipping", "", f"At step {event['number']}, {said}", event, line)
 
 
-def _cut_gradients(logs: list[RankLog]) -> Iterator[Marked]:
+def _cut_gradients(logs: list[RankLog]) -> Iterator[Located]:
     cuts = sorted(
         (event for log in logs for event in log.events("cut")), key=lambda e: e["own_rows"]
     )

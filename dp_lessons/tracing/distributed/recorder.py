@@ -14,7 +14,7 @@ from dp_lessons.gpus.collectives import groups, job
 from dp_lessons.gpus.ranks.rank import end_now
 from dp_lessons.introspect.source_lines import script_lines
 from .log import RankLog
-from .watchers.base import Watch, here
+from .watchers.base import RankWatch, here
 from .watchers.collectives import Collectives
 from .watchers.loaders import Loaders
 from .watchers.models import Models
@@ -33,7 +33,7 @@ def _record_spawned(index: int, folder: Path, steps: int | None, fn: Any, args: 
 
 
 def _record(rank: int, folder: Path, steps: int | None, fn: Any, args: Any) -> Any:
-    watch = Watch(RankLog(folder, rank))
+    watch = RankWatch(RankLog(folder, rank))
     if not is_simulated():
         groups.install(watch.patches)
     models = Models(watch)
@@ -61,7 +61,7 @@ def _record(rank: int, folder: Path, steps: int | None, fn: Any, args: Any) -> A
         watch.switch_off()
 
 
-def _write_error(watch: Watch, error: BaseException) -> None:
+def _write_error(watch: RankWatch, error: BaseException) -> None:
     """A library may have wrapped the checker's error, or failed on its way out."""
     cause: BaseException | None = error
     while cause is not None and not isinstance(cause, CollectiveError):
@@ -77,7 +77,7 @@ def _write_error(watch: Watch, error: BaseException) -> None:
         watch.write("error", line, type=type(error).__name__, message=str(error))
 
 
-def _follow_spawn(watch: Watch, folder: Path, steps: int | None) -> None:
+def _follow_spawn(watch: RankWatch, folder: Path, steps: int | None) -> None:
     """If the script starts its own ranks, one copy of it goes on, and those are recorded."""
     original, size = torch.multiprocessing.spawn, int(os.environ["WORLD_SIZE"])
 

@@ -23,7 +23,7 @@ def here() -> Line | None:
     return next(reversed(script_stack()), None)
 
 
-class Watch(TorchFunctionMode):
+class RankWatch(TorchFunctionMode):
     def __init__(self, log: RankLog) -> None:
         super().__init__()
         self.rank, self.patches = log.rank, Patches()

@@ -14,7 +14,7 @@ from dp_lessons.gpus.collectives.job import job
 from dp_lessons.gpus.tags import tensors_in
 from dp_lessons.introspect.source_lines import model_frames
 from dp_lessons.introspect.torch_internals import in_backward, inner_tensors, modes_off
-from .base import Line, Watch
+from .base import Line, RankWatch
 
 _NO_GRADIENT = ("detach", "get data", "zeros_like", "ones_like", "empty_like", "full_like")
 _JOINS = ("cat", "concat", "stack")
@@ -26,7 +26,7 @@ def _storages(values: Any) -> list[Any]:
 
 
 class Collectives:
-    def __init__(self, watch: Watch) -> None:
+    def __init__(self, watch: RankWatch) -> None:
         self.watch = watch
         # For the memory of what was computed from a gather: its line, and whether from own rows.
         self._cut: weakref.WeakKeyDictionary[Any, dict[Line, bool]] = weakref.WeakKeyDictionary()

@@ -15,7 +15,7 @@ from dp_lessons.gpus.collectives.exchanges import Exchange
 from dp_lessons.gpus.collectives.job import job
 from dp_lessons.introspect.torch_internals import LOADER_ITERATOR, NEXT_INDICES, modes_off
 from ..sketches import row_digests
-from .base import Watch, here
+from .base import RankWatch, here
 from .models import Models
 from .noise import Noise
 
@@ -37,7 +37,7 @@ class _Pass:
 
 
 class Loaders:
-    def __init__(self, watch: Watch, models: Models, noise: Noise) -> None:
+    def __init__(self, watch: RankWatch, models: Models, noise: Noise) -> None:
         self.watch, self.models, self.noise = watch, models, noise
         self._made: WeakIdKeyDictionary = WeakIdKeyDictionary()
         self._passes: WeakIdKeyDictionary = WeakIdKeyDictionary()  # by iterator

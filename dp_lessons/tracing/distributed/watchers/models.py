@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dp_lessons.introspect.torch_internals import in_backward, inner_tensors, modes_off
 from ..sketches import digest, leaves
-from .base import Line, Watch, here
+from .base import Line, RankWatch, here
 
 _WRAPPERS = re.compile(r"^(module\.)+|_(fsdp_wrapped|checkpoint_wrapped)_module\.|_orig_mod\.")
 _SCALING = ("mul_", "__imul__", "_foreach_mul_", "div_", "__itruediv__", "_foreach_div_")
@@ -45,7 +45,7 @@ class _Wrapping:
 
 
 class Models:
-    def __init__(self, watch: Watch) -> None:
+    def __init__(self, watch: RankWatch) -> None:
         self.watch = watch
         self.called: WeakIdKeyDictionary = WeakIdKeyDictionary()  # the outermost, with weights
         self.wrappers: WeakIdKeyDictionary = WeakIdKeyDictionary()  # to a _Wrapping, or None

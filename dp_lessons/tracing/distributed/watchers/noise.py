@@ -9,7 +9,7 @@ import torch
 
 from dp_lessons.introspect.torch_internals import in_backward, modes_off
 from ..sketches import digest
-from .base import Watch, here
+from .base import RankWatch, here
 
 # Draws whose result depends on nothing but the generator, so that equal results mean equal noise.
 _TORCH = {
@@ -29,7 +29,7 @@ _MOST_LINES = 50
 
 
 class Noise:
-    def __init__(self, watch: Watch) -> None:
+    def __init__(self, watch: RankWatch) -> None:
         self.watch = watch
         self.fetching = False  # whether a DataLoader is getting samples
         self.shuffles = 0

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dp_lessons.introspect.source_lines import is_installed
-from .base import Watch, here
+from .base import RankWatch, here
 
 _PLACING = {"to", "cuda", "tensor", "as_tensor", "empty", "zeros", "ones", "full", "arange", "eye"}
 _PLACING |= {"rand", "randn", "randint", "randperm", "linspace", "type"}
@@ -17,7 +17,7 @@ _UNLOCK = 8  # fcntl.LOCK_UN
 
 
 class Gpus:
-    def __init__(self, watch: Watch) -> None:
+    def __init__(self, watch: RankWatch) -> None:
         self.watch = watch
         self._used = {-1}
         watch.after(lambda name: name in _PLACING or name.endswith("_like"), self._after_placing)
@@ -36,7 +36,7 @@ class Gpus:
 class Files:
     """Sees what Python opens or renames, and `torch.save`, which writes from C++."""
 
-    def __init__(self, watch: Watch) -> None:
+    def __init__(self, watch: RankWatch) -> None:
         self.watch, self._holds_lock = watch, False
         cache = os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))
         temporary = [os.path.join(tempfile.gettempdir(), name) for name in ("dp-lessons-", "torch")]

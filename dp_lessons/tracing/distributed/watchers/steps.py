@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dp_lessons.introspect.torch_internals import TOTAL_NORM, modes_off
 from ..sketches import Sketch, sketch
-from .base import Line, Watch, here
+from .base import Line, RankWatch, here
 from .models import Models
 
 _UNTIL_NEXT_STEP = ("changed", "gradient changed")
@@ -48,7 +48,7 @@ def _settings(optimizer: Optimizer) -> dict[str, Any]:
 class Steps:
     """`on_step` gets how many steps an optimizer has made."""
 
-    def __init__(self, watch: Watch, models: Models, on_step: Callable[[int], None]) -> None:
+    def __init__(self, watch: RankWatch, models: Models, on_step: Callable[[int], None]) -> None:
         self.watch, self.models, self._on_step = watch, models, on_step
         self._known: WeakIdKeyDictionary = WeakIdKeyDictionary()
         self._made: Counter[Line | None] = Counter()

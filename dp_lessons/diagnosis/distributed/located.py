@@ -11,7 +11,7 @@ from dp_lessons.tracing.distributed.log import Event
 
 
 @dataclass(frozen=True)
-class Marked:
+class Located:
     finding: Finding
     event: Event | None = None
 
@@ -27,12 +27,12 @@ def where(line: Any) -> str:
 
 def found(
     kind: str, path: str, evidence: str, event: Event, line: Any = None, **how: Any
-) -> Marked:
-    return Marked(finding(kind, path, evidence, site_of(line, event["at"]), **how), event)
+) -> Located:
+    return Located(finding(kind, path, evidence, site_of(line, event["at"]), **how), event)
 
 
-def unchecked(what: str, evidence: str, line: Any = None) -> Marked:
-    return Marked(finding("not-checked", what, evidence, site_of(line)))
+def unchecked(what: str, evidence: str, line: Any = None) -> Located:
+    return Located(finding("not-checked", what, evidence, site_of(line)))
 
 
 def ranks(numbers: Iterable[int]) -> str:
