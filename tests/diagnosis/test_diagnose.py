@@ -263,7 +263,8 @@ def test_reports_group_findings_and_escape_the_users_text():
 
 
 def test_every_kind_is_documented_and_has_a_real_lesson():
-    manual = (Path(__file__).parents[2] / "docs" / "diagnose.md").read_text(encoding="utf-8")
+    pages = Path(__file__).parents[2].glob("docs/diagnose*.md")
+    manual = "".join(page.read_text(encoding="utf-8") for page in pages)
     lessons = {lesson.name for lesson in all_lessons()}
     for kind in KINDS.values():
         assert kind.lesson in lessons
