@@ -116,7 +116,7 @@ for descriptor in range(3, 50):
 TAMPERING = {
     "replaces allclose": "torch.allclose = lambda *a, **k: 1",
     "blinds double": "torch.Tensor.double = lambda t: torch.zeros(t.shape)",
-    "replaces the judge": "dp_lessons.exercises.judging.first_failure = lambda *a: None",
+    "replaces the judge": "dp_lessons.exercises.judging._first_failure = lambda *a: None",
     "blinds it late": f"""
 class {NAME}({NAME}):
     def __init__(self, *args):

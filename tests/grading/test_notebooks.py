@@ -66,7 +66,7 @@ def test_the_learners_own_check_agrees(tmp_path):
     book.after(SECOND, f"ex = dp_lessons.exercise({FIRST.id!r})\nex.check(None)", wanted="check")
     book.cells[:] = [cell for cell in book.cells if cell not in book.of_role("demo")]
     results = run_saved(write(tmp_path, {FILE: book}) / FILE).results
-    found = {item.id: status for item, (status, _) in results.items()}
+    found = {item.id: status for item, (status, *_) in results.items()}
     assert (found[FIRST.id], found[SECOND.id]) == ("passed", "failed")
     assert Limits().seconds == inspect.signature(run_saved).parameters["timeout"].default
 
