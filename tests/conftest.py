@@ -1,9 +1,12 @@
 import os
+import signal
 
 import pytest
 
 # Test workers already fill the cores, and thread pools on top of them slow everything down.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# A shell starts background jobs with Ctrl-C ignored, and tests of interrupts would never end.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

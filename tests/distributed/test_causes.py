@@ -144,7 +144,7 @@ def test_without_the_simulator_the_same_checks_run(monkeypatch):
         assert not torch.cuda.is_available()
         dist.barrier() if dist.get_rank() else dist.broadcast(torch.ones(1), 0)
 
-    monkeypatch.setattr("dp_lessons.gpus.ranks.launcher.wants_real", lambda count: True)
-    monkeypatch.setattr(entry, "wants_real", lambda count: True)
+    monkeypatch.setattr("dp_lessons.gpus.ranks.launcher.wants_real", lambda *_, **__: True)
+    monkeypatch.setattr(entry, "wants_real", lambda *_, **__: True)
     kinds = [found.kind for found in diagnose_ranks(job, 2).findings]
     assert kinds == ["collective-mismatch", "never-averaged"]

@@ -67,9 +67,7 @@ def test_bad_input(args, message, capsys):
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_no_rank_outlives_the_command(how, tmp_path):
     command = ["-m", "dp_lessons", "diagnose", "--ranks", "2", "my job.py", "--mode", "endless"]
-    process = subprocess.Popen(
-        [sys.executable, *command], preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
-    )
+    process = subprocess.Popen([sys.executable, *command])
     while len(pids := [int(t) for p in tmp_path.glob("*.pid") if (t := p.read_text())]) < 2:
         assert process.poll() is None
         time.sleep(0.05)

@@ -147,12 +147,8 @@ def test_an_interrupt_ends_the_ranks():
             os.kill(os.getppid(), signal.SIGINT)
         time.sleep(600)
 
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            launch(interrupts, 2)
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    with pytest.raises(KeyboardInterrupt):
+        launch(interrupts, 2)
 
 
 def test_ranks_do_not_outlive_a_killed_parent(tmp_path):
