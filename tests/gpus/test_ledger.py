@@ -1,5 +1,6 @@
 """The ledger against arithmetic and torch's own tracker, and its limit."""
 
+import functools
 import pickle
 import warnings
 
@@ -16,6 +17,16 @@ from tests.conformance.helpers import join
 WIDTH = 512
 MATRIX, VECTOR = 4 * WIDTH * WIDTH, 4 * WIDTH
 WEIGHTS = 3 * (MATRIX + VECTOR)
+
+
+def on_empty_gpus(test):
+    """What other tests have left on a GPU would count, so this one gets a process of its own."""
+
+    @functools.wraps(test)
+    def in_a_rank(**arguments):
+        launch(lambda: test(**arguments), 1)
+
+    return in_a_rank
 
 
 def training(rows, device):
@@ -41,6 +52,7 @@ def training(rows, device):
         (4096, 3 * WEIGHTS + MATRIX + VECTOR + 5 * 4096 * VECTOR + 2 * 512),
     ],
 )
+@on_empty_gpus
 def test_peak_bytes_of_an_mlp_with_adam(rows, expected):
     with simulated_gpus(2, memory="1GiB"):
         *_, step = training(rows, "cuda:1")
@@ -56,6 +68,7 @@ def test_peak_bytes_of_an_mlp_with_adam(rows, expected):
     assert peaks[1] == pytest.approx(theirs, rel=0.05)
 
 
+@on_empty_gpus
 def test_watching_tells_the_kinds_apart():
     with simulated_gpus(2):
         *_kept, step = training(64, "cuda:1")
@@ -72,11 +85,20 @@ def test_watching_tells_the_kinds_apart():
     assert not nn.modules.module._global_forward_hooks
 
 
+@on_empty_gpus
 def test_a_long_watch_keeps_its_peak_in_few_readings():
     with simulated_gpus(1), watch_memory() as memory:
         for number in range(3000):
             nn.Identity()(torch.empty(1024 if number == 1234 else 1, device="cuda"))
     assert len(memory.readings) <= 2000 and (memory.peak, memory.live) == ([4096], [0])
+
+
+def test_a_model_on_a_gpu_that_is_gone_is_left_out():
+    with simulated_gpus(4):
+        model = nn.Linear(2, 2).to("cuda:3")
+    with simulated_gpus(2), watch_memory() as memory:
+        pass
+    assert model.weight is not None and len(memory.most("weights")) == 2
 
 
 def test_fsdp_leaves_each_rank_a_share():
@@ -99,6 +121,7 @@ def test_ranks_get_the_limit():
         launch(lambda: torch.ones(2**20).cuda(), 2)
 
 
+@on_empty_gpus
 def test_a_peak_that_missed_earlier_work_says_so_once():
     with simulated_gpus(1):
         x = torch.ones(1000).cuda()

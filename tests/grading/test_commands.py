@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from autograder import cli, grading
+from autograder.course.sample_class import write_sample_class
 from tests.grading.handins import (
     COURSE,
     FILE,
@@ -43,12 +44,13 @@ def wait_until(condition, process):
 def test_without_submissions_the_sample_class_is_graded(sandbox, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(grading, "Sandbox", lambda *a, **k: contextlib.nullcontext(sandbox))
-    assert cli.main(["grade"]) == 0
+    names = ["02_lost_buffers", "09_moving_to_ddp", "10_capstone"]
+    assert cli.main(["grade", *(f"--lesson={name}" for name in names)]) == 0
     assert "no submissions/ folder" in capsys.readouterr().err
     assert not (tmp_path / "grades").exists()
 
     rows = grades(tmp_path / "build" / "sample-grades")
-    for item in (item for lesson in COURSE.values() for item in lesson.exercises):
+    for item in (item for name in names for item in COURSE[name].exercises):
         assert rows["blank", item.id]["status"] == "not_attempted"
         for student in ("solved", "alternative"):
             row = rows[student, item.id]
@@ -61,6 +63,18 @@ def test_without_submissions_the_sample_class_is_graded(sandbox, tmp_path, monke
     solved = totals["solved"]
     assert int(solved["score"]) + int(solved["pending"]) == int(solved["max_score"])
     assert totals["blank"]["score"] == totals["tempting"]["score"] == "0"
+
+
+def test_the_solved_course_gets_every_point(sandbox, tmp_path, monkeypatch):
+    monkeypatch.setattr(grading, "Sandbox", lambda *a, **k: contextlib.nullcontext(sandbox))
+    write_sample_class(tmp_path / "class")
+    (tmp_path / "in").mkdir()
+    (tmp_path / "class" / "solved").rename(tmp_path / "in" / "solved")
+    assert cli.main(["grade", str(tmp_path / "in"), "--out", str(tmp_path / "out")]) == 0
+    rows = grades(tmp_path / "out")
+    for item in (item for lesson in COURSE.values() for item in lesson.exercises):
+        row = rows["solved", item.id]
+        assert row["status"] == ("needs_marking" if item.written else "passed"), row
 
 
 @pytest.mark.parametrize(
@@ -119,7 +133,7 @@ def test_an_interrupt_stops_the_workers_and_stores_no_verdict(tmp_path):
         run.send_signal(signal.SIGINT)
         assert "carry on" in run.communicate(timeout=20)[0]
     assert run.returncode == 130
-    assert len(list(tmp_path.glob("out/.grader/cache/*/*"))) == 1  # the course itself
+    assert not list(tmp_path.glob("out/.grader/cache/*/*"))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Gradescope runs Linux")

@@ -191,7 +191,8 @@ def test_a_worker_killed_from_outside_costs_no_mark(grade, tmp_path):
     with ThreadPoolExecutor() as pool:
         run, found = pool.submit(grade, tmp_path / "in", tmp_path / "out"), []
         while not found and not run.done():
-            found = [p for p in psutil.process_iter(["cmdline"]) if name in p.info["cmdline"][:1]]
+            processes = psutil.process_iter(["cmdline"], ad_value=[])
+            found = [p for p in processes if name in p.info["cmdline"][:1]]
         found[0].parent().kill()
         run.result()
     assert statuses(grades(tmp_path / "out"), "ada") == ("passed", "passed")

@@ -91,6 +91,7 @@ def ledger() -> MemoryLedger:
     machine = machines[-1]
     if machine.ledger is None:
         new = MemoryLedger(machine.hardware.gpus, machine.hardware.memory or NOMINAL_MEMORY, False)
+        gc.collect()  # or the count would depend on when the collector last ran
         with DisableTorchFunction():
             for tensor in (found for found in gc.get_objects() if issubclass(type(found), Tensor)):
                 if (index := gpu_of(tensor)) != CPU:

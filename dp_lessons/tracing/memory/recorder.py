@@ -115,7 +115,9 @@ class _MemoryRecorder:
         held, seen = [dict.fromkeys(KINDS, 0) for _ in self._gpus], set()
         for kind, values in groups.items():
             for tensor in (inner for value in values for inner in inner_tensors(value)):
-                if tensor.is_cuda and (storage := tensor.untyped_storage())._cdata not in seen:
+                # A model may be left on a GPU of an earlier, larger set of simulated GPUs.
+                is_here = tensor.is_cuda and tensor.get_device() in self._gpus
+                if is_here and (storage := tensor.untyped_storage())._cdata not in seen:
                     seen.add(storage._cdata)
                     held[tensor.get_device()][kind] += -(-storage.nbytes() // _ROUNDING) * _ROUNDING
         return held
