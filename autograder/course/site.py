@@ -38,6 +38,10 @@ TEMPLATE = """\
 {%- block html_head_js -%}{%- endblock -%}
 {%- block html_head_js_mathjax -%}{%- endblock -%}
 {%- block html_head_js_mermaidjs -%}{%- endblock -%}
+{%- block data_png scoped -%}
+{%- set alt = cell.metadata.dp_lessons.alt or output | get_metadata('alt', 'image/png') or '' -%}
+{{ super() | replace('<img ', '<img alt="' ~ alt | escape_html ~ '" ') }}
+{%- endblock -%}
 {%- block extra_css -%}
 <style>
   main, nav { max-width: 62em; margin: auto; }
@@ -107,9 +111,6 @@ def _for_reading(notebook: NotebookNode) -> NotebookNode:
     cells = []
     for cell in notebook.cells:
         about = cell.metadata.dp_lessons
-        for output in cell.get("outputs", []) if "alt" in about else ():
-            if "image/png" in output.get("data", {}):
-                output.metadata.setdefault("image/png", {})["alt"] = about.alt
         if about.role != "check" and "only" not in about:
             is_guard = cell.source == IMPORT_GUARD
             cells.append(new_code_cell("import dp_lessons") if is_guard else cell)

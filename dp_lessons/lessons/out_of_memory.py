@@ -31,8 +31,16 @@ from dp_lessons.tracing import watch_memory
 _MOMENTS = ("after .cuda()", "after backward", "after Adam's step", "after zero_grad")
 
 
+def _already_held() -> list[int]:
+    """The notebook's own tensors are on the same GPUs, and must not count against an answer."""
+    gpus = range(torch.cuda.device_count())
+    for gpu in gpus:
+        torch.cuda.reset_peak_memory_stats(gpu)
+    return [torch.cuda.memory_allocated(gpu) for gpu in gpus]
+
+
 def _bytes_over_a_step(wrap: Callable[[nn.Module], nn.Module]) -> list[int]:
-    torch.cuda.reset_peak_memory_stats()
+    before = _already_held()[torch.cuda.current_device()]
     model, held = nn.Linear(1024, 1024, bias=False).cuda(), []
     wrapped, optimizer = wrap(model), torch.optim.Adam(model.parameters())
     for action in (
@@ -42,7 +50,7 @@ def _bytes_over_a_step(wrap: Callable[[nn.Module], nn.Module]) -> list[int]:
         optimizer.zero_grad,
     ):
         action()
-        held.append(round(torch.cuda.memory_allocated() / 2**20))
+        held.append(round((torch.cuda.memory_allocated() - before) / 2**20))
     return held
 
 
@@ -68,6 +76,7 @@ def _test_balance(balanced_loss: Any, t: Trial) -> None:
     (expected := F.cross_entropy(twin(x), y)).backward()
     t.now(logits=torch.empty(rows, classes, device="meta"))
     with simulated_gpus(t.gpus):
+        before = _already_held()
         given = model.cuda(), x.cuda(), y.cuda()
         with watch_memory() as memory:
             t.picture = memory
@@ -78,7 +87,7 @@ def _test_balance(balanced_loss: Any, t: Trial) -> None:
             "Leave the logits where they are made, and make few tensors of their size.",
         )
         for gpu, peak in enumerate(memory.peak):
-            _require_at_most(t, f"the peak on GPU {gpu}", peak, 5.5 * share, crowded)
+            _require_at_most(t, f"the peak on GPU {gpu}", peak - before[gpu], 5.5 * share, crowded)
         t.close(
             "the loss", loss, expected, otherwise=Mistake("mean of means", "The shards are uneven.")
         )
@@ -170,6 +179,7 @@ def _test_budget(backward: Any, t: Trial) -> None:
     error(twin, (x, y)).backward()
     t.now(x=x)
     with simulated_gpus(1):
+        (before,) = _already_held()
         given = model.cuda(), x.cuda(), y.cuda()
         with watch_memory() as whole:
             error(model, given[1:]).backward()
@@ -182,7 +192,7 @@ def _test_budget(backward: Any, t: Trial) -> None:
             "Only `backward` frees a piece's activations. Call it for each piece, and if you do "
             "already, make the pieces smaller.",
         )
-        _require_at_most(t, "the peak", memory.peak[0], whole.peak[0] / 4, kept)
+        _require_at_most(t, "the peak", memory.peak[0] - before, (whole.peak[0] - before) / 4, kept)
         weights = Mistake(
             "pieces weighted wrongly", "The last piece may be shorter than the others."
         )

@@ -1,10 +1,12 @@
 """The course checks itself: starters fail, references pass, known answers get their due."""
 
 import pytest
+import torch
 
 from autograder import hidden
 from autograder.answers import known_answers
 from autograder.hidden import judge
+from dp_lessons import simulated_gpus
 from dp_lessons.exercises import judging
 from dp_lessons.lessons import all_lessons
 from tests.answering import CHECKED, EXERCISES, answer_from
@@ -67,6 +69,16 @@ def test_a_verdict_repeats(item, answer):
     given = answer_from(item, answer.source)
     verdicts = [judging.judge(item, given, item.cases[:1]) for _ in range(20)]
     assert len({(verdict.status, verdict.mistake) for verdict in verdicts}) == 1
+
+
+@pytest.mark.parametrize(
+    "item", [item for item in CHECKED if item.id.startswith("out-of-memory/")], ids=lambda e: e.id
+)
+def test_what_the_notebook_holds_on_the_gpus_does_not_count(item):
+    with simulated_gpus(2):
+        _held = [torch.empty(2**24, device=gpu) for gpu in range(2)]
+        verdict = judging.judge(item, answer_from(item, item.reference()), item.cases)
+    assert verdict.status == "passed", verdict.message
 
 
 def test_parts_earn_their_points_separately():
