@@ -54,7 +54,8 @@ def real_gpu_count() -> int:
     return _real_count
 
 
-def _prepare() -> None:
+def prepare() -> None:
+    """What comes once before any simulation. Forks inherit it."""
     real_gpu_count()
     _test_once()
 
@@ -110,7 +111,7 @@ def simulate_as_parent_did() -> None:
 
 def simulate_for_process(hardware: Hardware) -> None:
     """Simulate from now on, beneath any `simulated_gpus` block that is open."""
-    _prepare()
+    prepare()
     _start_for_process(hardware)
 
 
@@ -134,7 +135,7 @@ def simulated_gpus(n: int = 2, memory: int | str | None = None) -> Iterator[None
     Afterwards torch is as it was. Outside any simulation, tensors made here are CPU tensors.
     """
     hardware = asked_for(n, memory)
-    _prepare()
+    prepare()
     simulation = Simulation(hardware, _pass_on_to_children)
     try:
         simulation.start()

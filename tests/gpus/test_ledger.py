@@ -116,6 +116,19 @@ def test_fsdp_leaves_each_rank_a_share():
         assert memory.live[rank] == pytest.approx(2 * WEIGHTS, rel=0.01)
 
 
+def test_a_rank_starts_with_empty_gpus_and_knows_a_model_that_it_was_given():
+    def worker(model):
+        model.cuda()
+        with watch_memory() as memory:
+            pass
+        return memory.live, memory.most("weights")
+
+    with simulated_gpus(2):
+        _callers = nn.Linear(WIDTH, WIDTH).to("cuda:1")
+        found, _ = launch(worker, 2, nn.Linear(WIDTH, WIDTH))
+    assert found == ([MATRIX + VECTOR, 0], [MATRIX + VECTOR, 0])
+
+
 def test_ranks_get_the_limit():
     with simulated_gpus(2, memory="1MiB"), pytest.raises(RankError, match="CUDA out of memory"):
         launch(lambda: torch.ones(2**20).cuda(), 2)

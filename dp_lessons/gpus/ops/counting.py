@@ -86,6 +86,12 @@ def allocating_on(
             torch._C._pop_torch_dispatch_stack(None)
 
 
+def is_counted(storage: torch.UntypedStorage) -> bool:
+    """False for what a rank has inherited, and what lies on a simulated GPU that is gone."""
+    block = getattr(storage, BLOCK, None)
+    return not machines or (block is not None and block.ledger is machines[-1].ledger)
+
+
 def ledger() -> MemoryLedger:
     """The machine's ledger. The first call starts it, from the tensors that Python can see."""
     machine = machines[-1]

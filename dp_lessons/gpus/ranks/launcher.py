@@ -21,7 +21,7 @@ from dp_lessons.gpus.hardware import Hardware, asked_for
 from dp_lessons.gpus.machine import machines
 from dp_lessons.gpus.ranks.processes import RankProcess, can_fork
 from dp_lessons.gpus.ranks.rank import Rank
-from dp_lessons.gpus.selection import wants_real
+from dp_lessons.gpus.selection import prepare, wants_real
 
 _POLL = 0.005
 _STARTUP_LIMIT = 300.0  # for a new interpreter to import torch; not counted against `timeout`
@@ -167,6 +167,7 @@ def run_ranks(
     fork = can_fork() and not is_script
     if fork:  # DDP and the optimizers import this, which takes seconds: do it once, not per rank
         importlib.import_module("torch._dynamo")
+        prepare()
     seeds = random.Random(torch.initial_seed()).sample(range(2**32), size)
     with contextlib.ExitStack() as cleanup:
         temporary = tempfile.TemporaryDirectory(prefix="dp-lessons-", ignore_cleanup_errors=True)

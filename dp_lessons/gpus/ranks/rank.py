@@ -5,6 +5,7 @@ cannot block on a full pipe.
 """
 
 import contextlib
+import gc
 import importlib
 import itertools
 import os
@@ -116,6 +117,7 @@ def _act_like_torchrun(rank: Rank) -> None:
 
 def _start_afresh(rank: Rank) -> None:
     """Drop what a fork inherits and a new process would not."""
+    gc.freeze()  # keeps the parent's tensors out of the ledger, and its pages from being copied
     torch.set_num_threads(1)  # as torchrun does; and the parent's OpenMP threads are gone
     torch.set_grad_enabled(True)
     if rank.hardware:

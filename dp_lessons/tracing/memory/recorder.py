@@ -1,6 +1,6 @@
 """Reads each GPU's memory around every module's forward and backward, and every optimizer step.
 
-It asks `torch.cuda` alone, so real and simulated GPUs are watched alike.
+The figures are `torch.cuda`'s, so real and simulated GPUs are watched alike.
 """
 
 import contextlib
@@ -20,6 +20,7 @@ from torch.optim.optimizer import (
 )
 from torch.utils.weak import WeakIdKeyDictionary
 
+from dp_lessons.gpus.ops.counting import is_counted
 from dp_lessons.introspect.torch_internals import (
     in_backward,
     inner_tensors,
@@ -40,13 +41,14 @@ class _MemoryRecorder:
         self._new_modules, self._weights = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._peaks = [0 for _ in self._gpus]
+        for gpu in self._gpus:
+            torch.cuda.reset_peak_memory_stats(gpu)
+        gc.unfreeze()  # a rank may have inherited its model
         for found in gc.get_objects():
             if issubclass(type(found), torch.optim.Optimizer):
                 self._optimizers.add(found)
             elif issubclass(type(found), nn.Module):
                 self._note(found)
-        for gpu in self._gpus:
-            torch.cuda.reset_peak_memory_stats(gpu)
 
     @contextlib.contextmanager
     def _alone(self) -> Iterator[None]:
@@ -115,9 +117,8 @@ class _MemoryRecorder:
         held, seen = [dict.fromkeys(KINDS, 0) for _ in self._gpus], set()
         for kind, values in groups.items():
             for tensor in (inner for value in values for inner in inner_tensors(value)):
-                # A model may be left on a GPU of an earlier, larger set of simulated GPUs.
-                is_here = tensor.is_cuda and tensor.get_device() in self._gpus
-                if is_here and (storage := tensor.untyped_storage())._cdata not in seen:
+                storage = tensor.untyped_storage() if tensor.is_cuda else None
+                if storage is not None and storage._cdata not in seen and is_counted(storage):
                     seen.add(storage._cdata)
                     held[tensor.get_device()][kind] += -(-storage.nbytes() // _ROUNDING) * _ROUNDING
         return held
