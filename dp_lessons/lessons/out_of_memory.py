@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import importlib
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -152,6 +153,7 @@ def _run_sharded(make: Callable[..., Any], model: nn.Module, batches: list[list[
 
 
 def _test_sharded(make: Any, t: Trial) -> None:
+    importlib.import_module("torch.distributed.optim")  # slow: once here, not once in each rank
     middle = [layer for _ in range(12) for layer in (nn.Linear(32, 32, bias=False), nn.Tanh())]
     model = nn.Sequential(nn.Linear(t.width, 32), *middle, nn.Linear(32, 1)).double()
     batches = [[(x.double(), y.double()) for x, y in own] for own in batches_by_rank(t, 2)]

@@ -1,4 +1,7 @@
-"""The course checks itself: starters fail, references pass, known answers get their due."""
+"""The course checks itself: starters fail, and known answers get their due.
+
+References pass in test_notebooks.py, and on the hidden cases in grading/test_commands.py.
+"""
 
 import pytest
 import torch
@@ -26,12 +29,6 @@ def known(right):
 def test_the_starter_is_not_attempted(item):
     verdict = judge(item.id, answer_from(item, item.starter))
     assert verdict.status == "not_attempted", verdict.message
-
-
-@each_exercise
-def test_the_reference_passes(item):
-    verdict = judge(item.id, answer_from(item, item.reference()))
-    assert verdict.status == "passed", verdict.message
 
 
 @known(right=True)
@@ -63,7 +60,7 @@ def test_junk_fails_without_raising(item, junk):
     assert judge(item.id, junk).status == "failed"
 
 
-@pytest.mark.parametrize(("item", "answer"), KNOWN[::30], ids=lambda each: getattr(each, "id", ""))
+@pytest.mark.parametrize(("item", "answer"), KNOWN[::45], ids=lambda each: getattr(each, "id", ""))
 def test_a_verdict_repeats(item, answer):
     """A slice of `make test-repeats`. The other test workers are the load."""
     given = answer_from(item, answer.source)

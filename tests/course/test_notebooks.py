@@ -8,7 +8,7 @@ import sys
 import pytest
 from bs4 import BeautifulSoup
 
-from autograder.course import learner_notebook, master_notebook
+from autograder.course import learner_notebook
 from autograder.course.notebooks import IMPORT_GUARD, start_page
 from autograder.course.site import execute, write_site
 from dp_lessons.lessons import all_lessons
@@ -49,7 +49,8 @@ def test_run_all_on_an_untouched_notebook_reaches_the_end(lesson):
 
 @each_lesson
 def test_the_solved_notebook_passes(lesson):
-    assert_clean_run(lesson, execute(master_notebook(lesson)), "passed")
+    solved = learner_notebook(lesson, {item.id: item.reference() for item in lesson.exercises})
+    assert_clean_run(lesson, execute(solved), "passed")
 
 
 @pytest.fixture(scope="module")

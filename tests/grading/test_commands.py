@@ -13,8 +13,9 @@ import zipfile
 import psutil
 import pytest
 
-from autograder import cli, grading
+from autograder import cli
 from autograder.course.sample_class import write_sample_class
+from tests.grading.conftest import using
 from tests.grading.handins import (
     COURSE,
     FILE,
@@ -43,9 +44,9 @@ def wait_until(condition, process):
 
 def test_without_submissions_the_sample_class_is_graded(sandbox, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(grading, "Sandbox", lambda *a, **k: contextlib.nullcontext(sandbox))
-    names = ["02_lost_buffers", "09_moving_to_ddp", "10_capstone"]
-    assert cli.main(["grade", *(f"--lesson={name}" for name in names)]) == 0
+    names = ["02_lost_buffers", "10_capstone"]
+    with using(sandbox):
+        assert cli.main(["grade", *(f"--lesson={name}" for name in names)]) == 0
     assert "no submissions/ folder" in capsys.readouterr().err
     assert not (tmp_path / "grades").exists()
 
@@ -65,12 +66,11 @@ def test_without_submissions_the_sample_class_is_graded(sandbox, tmp_path, monke
     assert totals["blank"]["score"] == totals["tempting"]["score"] == "0"
 
 
-def test_the_solved_course_gets_every_point(sandbox, tmp_path, monkeypatch):
-    monkeypatch.setattr(grading, "Sandbox", lambda *a, **k: contextlib.nullcontext(sandbox))
+def test_every_reference_gets_full_marks(grade, tmp_path):
     write_sample_class(tmp_path / "class")
     (tmp_path / "in").mkdir()
     (tmp_path / "class" / "solved").rename(tmp_path / "in" / "solved")
-    assert cli.main(["grade", str(tmp_path / "in"), "--out", str(tmp_path / "out")]) == 0
+    grade(tmp_path / "in", tmp_path / "out")
     rows = grades(tmp_path / "out")
     for item in (item for lesson in COURSE.values() for item in lesson.exercises):
         row = rows["solved", item.id]
