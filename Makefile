@@ -8,6 +8,8 @@ endif
 BASE_PYTHON ?= python3
 # The oldest and the newest that are supported.
 TORCH_VERSIONS ?= 2.11.0 2.16.0
+# One more than the cores, since many tests wait for a process or a time limit.
+WORKERS ?= $(shell expr `getconf _NPROCESSORS_ONLN` + 1)
 
 # Paths reach the commands through the environment, so spaces and quotes in them stay text.
 named = $(if $(value $(1)),$(2)"$$DP_MAKE_$(1)")
@@ -83,7 +85,7 @@ lint: $(READY) ## Run ruff, mypy and import-linter
 	"$(PYTHON)" -c "from importlinter.cli import lint_imports_command as lint; lint()"
 
 test: lint ## Lint, types and tests
-	"$(PYTHON)" -m pytest -n auto --dist loadgroup
+	"$(PYTHON)" -m pytest -n $(WORKERS) --dist loadgroup
 
 test-gpu: $(READY) ## Run the conformance suite on real GPUs
 	DP_LESSONS_GPUS=real "$(PYTHON)" -m pytest tests/conformance
@@ -94,7 +96,7 @@ test-torch: ## Run the tests on each supported torch (several GB each)
 		grep -v '^torch==' constraints.txt > .venv-torch-$$version/constraints.txt; \
 		.venv-torch-$$version/bin/python -m pip install --quiet \
 			-c .venv-torch-$$version/constraints.txt torch==$$version -e ".[dev]"; \
-		.venv-torch-$$version/bin/python -m pytest -n auto --dist loadgroup; \
+		.venv-torch-$$version/bin/python -m pytest -n $(WORKERS) --dist loadgroup; \
 	done
 
 test-transformers: $(READY) ## Install transformers, and train BERT and GPT-2 under DataParallel

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -7,6 +8,10 @@ import pytest
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # A shell starts background jobs with Ctrl-C ignored, and tests of interrupts would never end.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each full collection would take half a second over torch's own objects
 
 
 @pytest.fixture(autouse=True)

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 from bs4 import BeautifulSoup
+from nbformat.v4 import new_code_cell, new_notebook
 
 from autograder.course import learner_notebook
 from autograder.course.notebooks import IMPORT_GUARD, start_page
@@ -15,12 +16,18 @@ from dp_lessons.lessons import all_lessons
 
 LESSONS = all_lessons()
 each_lesson = pytest.mark.parametrize("lesson", LESSONS, ids=lambda lesson: lesson.name)
-with_blanks = pytest.mark.xdist_group("blank notebooks")
+one_worker = pytest.mark.xdist_group("notebooks")
 
 
 @functools.cache
-def blank(lesson):
-    return execute(learner_notebook(lesson))
+def executed(lesson):
+    """Blank and then solved, as a learner goes. One kernel for both saves importing torch again."""
+    solved = learner_notebook(lesson, {item.id: item.reference() for item in lesson.exercises})
+    blank = learner_notebook(lesson)
+    both = new_notebook(metadata=blank.metadata)
+    both.cells = [*blank.cells, new_code_cell("%reset -f"), *solved.cells]
+    execute(both)
+    return blank, solved
 
 
 def outputs(notebook):
@@ -41,22 +48,22 @@ def assert_clean_run(lesson, notebook, status):
     assert [o.text for o in outputs(notebook) if o.get("name") == "stderr"] == []
 
 
-@with_blanks
+@one_worker
 @each_lesson
 def test_run_all_on_an_untouched_notebook_reaches_the_end(lesson):
-    assert_clean_run(lesson, blank(lesson), "not_attempted")
+    assert_clean_run(lesson, executed(lesson)[0], "not_attempted")
 
 
+@one_worker
 @each_lesson
 def test_the_solved_notebook_passes(lesson):
-    solved = learner_notebook(lesson, {item.id: item.reference() for item in lesson.exercises})
-    assert_clean_run(lesson, execute(solved), "passed")
+    assert_clean_run(lesson, executed(lesson)[1], "passed")
 
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("site")
-    write_site(folder, {lesson.name: blank(lesson) for lesson in LESSONS})
+    write_site(folder, {lesson.name: executed(lesson)[0] for lesson in LESSONS})
     return folder
 
 
@@ -75,7 +82,7 @@ def section(page, anchor):
     return " ".join("".join(each for each in following if isinstance(each, str)).split())
 
 
-@with_blanks
+@one_worker
 def test_the_index_links_to_the_section_that_shows_each_message(site):
     pages, missing = pages_of(site), []
     rows = [
@@ -91,7 +98,7 @@ def test_the_index_links_to_the_section_that_shows_each_message(site):
     assert missing == []
 
 
-@with_blanks
+@one_worker
 def test_the_site_has_figures_and_working_links_and_no_answers(site):
     pages = pages_of(site)
     assert len(pages) == len(LESSONS) + 2

@@ -151,6 +151,12 @@ def _save_result(rank: Rank, result: Any) -> None:
 _running: Rank | None = None
 
 
+def reveal_inherited() -> None:
+    """In a rank, let `gc.get_objects` list the parent's objects again."""
+    if _running:
+        gc.unfreeze()
+
+
 def end_now() -> NoReturn:
     """End this rank as if its function had returned None, and run no more of its code."""
     if _running:

@@ -21,6 +21,7 @@ from torch.optim.optimizer import (
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dp_lessons.gpus.ops.counting import is_counted
+from dp_lessons.gpus.ranks.rank import reveal_inherited
 from dp_lessons.introspect.torch_internals import (
     in_backward,
     inner_tensors,
@@ -43,7 +44,7 @@ class _MemoryRecorder:
         self._peaks = [0 for _ in self._gpus]
         for gpu in self._gpus:
             torch.cuda.reset_peak_memory_stats(gpu)
-        gc.unfreeze()  # a rank may have inherited its model
+        reveal_inherited()  # a rank may have been given its model
         for found in gc.get_objects():
             if issubclass(type(found), torch.optim.Optimizer):
                 self._optimizers.add(found)
