@@ -15,8 +15,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
+from dp_lessons.gpus.torch_versions import redispatch_function
 from dp_lessons.introspect.places import Place, layers
 from dp_lessons.introspect.snapshots import attributes, frozen
 from dp_lessons.introspect.source_lines import Site, current_site, is_tool, model_frames
