@@ -86,6 +86,8 @@ def install(patches: Patches) -> None:
         **{name: _sensor(name) for name in _SENSORS},
     )
     patches.replace(torch.cuda.graph, __init__=graphs)
+    contexts = refusing("A green context")
+    patches.replace(torch.cuda.GreenContext, __init__=contexts, create=staticmethod(contexts))
     for what, names in _REFUSED.items():
         patches.add(torch._C, **{f"_cuda_{name}": refusing(what) for name in names})
     patches.add(
