@@ -41,7 +41,7 @@ def _call_until(
             sys.setprofile(earlier if callable(earlier) else None)
             pending.pop()()
 
-    sys.setprofile(lambda frame, event, called: is_time(event, called) and finish())
+    sys.setprofile(lambda frame, event, called: finish() if is_time(event, called) else None)
     try:
         return call()
     finally:
