@@ -66,7 +66,7 @@ def checked_over_unchecked() -> float:
 def time_to_report() -> float:
     """In a rank: a ring of waits, which takes longest to find."""
     rank, size = join(), dist.get_world_size()
-    dist.barrier()
+    dist.barrier(device_ids=[rank])
     start = time.perf_counter()
     with contextlib.suppress(CollectiveError):
         dist.recv(torch.ones(1).cuda(), (rank + 1) % size)

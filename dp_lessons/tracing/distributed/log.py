@@ -1,6 +1,8 @@
 """A rank's log: one JSON object on each line, so that it can be read without being held."""
 
+import base64
 import json
+import marshal
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +10,11 @@ from typing import Any
 
 # Each has "event", its kind; "rank"; "n", its place in the log; and "at", a file and line or None.
 Event = dict[str, Any]
+
+
+def packed(weights: dict[str, Any]) -> str:
+    """A step's "weights", for its line. JSON is slow to write and read so many floats."""
+    return base64.b64encode(marshal.dumps(weights)).decode()
 
 
 @dataclass(frozen=True)
@@ -25,7 +32,10 @@ class RankLog:
             with self.path.open(encoding="utf-8") as lines:
                 for line in lines:
                     if line.startswith(starts) and line.endswith("\n"):  # a kill may cut the last
-                        yield json.loads(line)
+                        event = json.loads(line)
+                        if event["event"] == "step":
+                            event["weights"] = marshal.loads(base64.b64decode(event["weights"]))
+                        yield event
 
     def first(self, *kinds: str) -> Event | None:
         return next(self.events(*kinds), None)

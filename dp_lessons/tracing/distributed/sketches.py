@@ -1,5 +1,6 @@
 """A few numbers that stand for a tensor, so that ranks can be compared without a collective."""
 
+import functools
 import math
 import zlib
 from collections.abc import Iterable, Mapping
@@ -13,15 +14,18 @@ from dp_lessons.introspect.torch_internals import inner_tensors, tree_leaves
 
 Sketch = list[float]  # the norm, then the products with fixed random vectors
 _PRODUCTS, _SHIFT = 3, 16
-_probes: dict[torch.device, Tensor] = {}
+_signs: dict[torch.device, Tensor] = {}
 
 
-def _probe(size: int, device: torch.device) -> Tensor:
-    """Random signs. The same ones come first whatever the size, and on every rank."""
-    if device not in _probes or len(_probes[device]) < size:
-        signs = np.random.default_rng(0).random(size, dtype=np.float32) - 0.5
-        _probes[device] = torch.from_numpy(np.sign(signs)).to(device)
-    return _probes[device]
+@functools.cache
+def _vectors(size: int, device: torch.device) -> list[Tensor]:
+    """Views of one row of random signs. The same ones come first whatever the size and rank."""
+    needed = size + _PRODUCTS * _SHIFT
+    if device not in _signs or len(_signs[device]) < needed:
+        drawn = np.random.default_rng(0).random(needed, dtype=np.float32) - 0.5
+        _signs[device] = torch.from_numpy(np.sign(drawn)).to(device)
+        _vectors.cache_clear()  # its views would keep the shorter row alive
+    return [_signs[device][at * _SHIFT :][:size] for at in range(_PRODUCTS)]
 
 
 def sketch(value: Any) -> Sketch | None:
@@ -32,11 +36,14 @@ def sketch(value: Any) -> Sketch | None:
     if not parts or parts[0].is_meta or (parts[0].numel() and not _has_memory(parts[0])):
         return None
     flat = parts[0].detach()
-    flat = (torch.view_as_real(flat) if flat.is_complex() else flat).reshape(-1).float()
-    size = len(flat)
-    probe = _probe(size + _PRODUCTS * _SHIFT, flat.device)
-    products = (flat.dot(probe[at * _SHIFT :][:size]) for at in range(_PRODUCTS))
-    return torch.stack([flat.dot(flat).sqrt(), *products]).tolist()
+    if flat.dtype is not torch.float32:
+        flat = (torch.view_as_real(flat) if flat.is_complex() else flat).float()
+    flat = flat.ravel()
+    vectors = _vectors(flat.numel(), flat.device)
+    dots = [flat.dot(each) for each in (flat, *vectors)]
+    # A real GPU is waited for once, not four times.
+    square, *products = map(Tensor.item, dots) if flat.is_cpu else torch.stack(dots).tolist()
+    return [math.sqrt(square), *products]
 
 
 def _has_memory(tensor: Tensor) -> bool:
@@ -47,7 +54,7 @@ def gap(sketches: Iterable[Sketch | None]) -> float:
     """An estimate of the largest distance from the first tensor, as a share of their size."""
     first, *others = (each or [0.0] * (_PRODUCTS + 1) for each in sketches)
     worst = 0.0
-    for other in others:
+    for other in (other for other in others if other != first):
         if not (math.isfinite(first[0]) and math.isfinite(other[0])):
             worst = max(worst, float(math.isfinite(first[0]) != math.isfinite(other[0])))
         elif size := max(first[0], other[0]):

@@ -15,6 +15,7 @@ from torch.optim.optimizer import (
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dp_lessons.introspect.torch_internals import TOTAL_NORM, modes_off
+from ..log import packed
 from ..sketches import Sketch, sketch
 from .base import Line, RankWatch, here
 from .models import Models
@@ -122,7 +123,7 @@ class Steps:
             scheduled=known.scheduled,
             loaded=known.loaded,
             settings=settings,
-            weights=entries,
+            weights=packed(entries),
             shared_calls=watch.shared_calls,
             shares_out_data=self.models.shares_out_data(),
             **noted,
@@ -139,7 +140,11 @@ class Steps:
             "gradient": sketch(weight.grad),
             "after": sketch(weight),
             "state": {str(k): sketch(v) for k, v in state.items() if isinstance(v, Tensor)},
-            "history": {what: line for what, line in history.items() if line and what != "place"},
+            "history": {
+                what: list(fact) if isinstance(fact, tuple) else fact  # as a line is in JSON
+                for what, fact in history.items()
+                if fact and what != "place"
+            },
         }
         for what in _UNTIL_NEXT_STEP:
             history.pop(what, None)
