@@ -134,3 +134,13 @@ def test_nccl_refuses_two_ranks_on_one_gpu():
 
     with raises(RankError, "Duplicate GPU detected"):
         launch(forgets_set_device, 2)
+
+
+def test_ddps_backward_can_make_the_first_collective():
+    def worker():
+        rank = join()
+        model = DistributedDataParallel(nn.Linear(1, 1).cuda(), init_sync=False)
+        model(torch.full((1, 1), float(rank)).cuda()).sum().backward()
+        return model.module.weight.grad.item()
+
+    assert launch(worker, 2) == [0.5, 0.5]

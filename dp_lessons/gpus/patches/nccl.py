@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from dp_lessons.gpus.collectives import groups, kernels
+from dp_lessons.gpus.collectives.job import job
 from dp_lessons.gpus.collectives.work import finished
 from dp_lessons.gpus.errors import hide_own_frames
 from dp_lessons.gpus.machine import thread
@@ -114,6 +115,9 @@ def _where_its_tensors_are(original: Callable[..., Any]) -> Callable[..., Any]:
             index = gpu_of(tensors[0]) if tensors else _reducer_devices.get(owner, thread.device)
         if isinstance(owner, dist.Reducer):
             _reducer_devices[owner] = index
+            for group in (each for each in args if isinstance(each, dist.ProcessGroup)):
+                if known := job.groups.get(group.group_name):
+                    known.last_device = index  # its backward may make the group's first call
         outer, thread.collective_on = thread.collective_on, index
         try:
             with torch._C.DisableTorchFunction():
