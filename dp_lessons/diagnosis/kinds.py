@@ -193,7 +193,7 @@ _TABLE = (
          "Put these weights inside the wrapped module before you wrap it, or broadcast them from "
          "rank 0. Wrap again after replacing a layer."),
     Kind("changed-outside-step", "error", _DRIFT,
-         "The ranks' weights drift apart, because they are changed outside the optimizer",
+         "A change outside the optimizer makes the ranks' weights differ",
          "Make the same change on every rank: initialise before wrapping, load a checkpoint on "
          "all of them, or broadcast the weights afterwards. "
          "DDP copies weights only as it is built."),

@@ -106,6 +106,17 @@ def test_with_no_fault_there_is_no_finding(size, tmp_path):
     assert diagnose_ranks(train, size, "", tmp_path).findings == []
 
 
+def test_weights_that_ddp_was_told_not_to_copy_start_differently():
+    def job():
+        dist.init_process_group("nccl")
+        torch.cuda.set_device(dist.get_rank())
+        model = DistributedDataParallel(nn.Linear(2, 1).cuda(), init_sync=False)
+        model(torch.rand(1, 2).cuda()).backward()
+        torch.optim.SGD(model.parameters()).step()
+
+    assert [found.kind for found in diagnose_ranks(job, 2).findings] == ["different-start"]
+
+
 def test_a_finding_can_be_accepted(tmp_path):
     diagnosis = diagnose_ranks(train, 2, "no epoch", tmp_path, ignore="same-order")
     assert diagnosis.ok and [found.ignored for found in diagnosis.findings] == [True]

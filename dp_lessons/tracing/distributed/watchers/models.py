@@ -80,6 +80,7 @@ class Models:
             self.wrappers[module] = wrapping
             for weight in weights:
                 self._note(weight, "moved", None)
+                self._note(weight, "changed", None)  # what came before is the start
                 if weight.requires_grad and not nn.parameter.is_lazy(weight):
                     weight.register_post_accumulate_grad_hook(
                         lambda w: wrapping.arrived.update([id(w)])
