@@ -122,9 +122,9 @@ test-install: $(READY) ## Install the bundle, a wheel and the git repository afr
 test-hosted: $(READY) ## Run the solved bundle with Colab's versions [HOSTED_PYTHON=python3.13]
 	"$(PYTHON)" -m pytest tests/install/test_hosted.py
 
-test-repeats: $(READY) ## Judge every known answer 20 times, beside a process that keeps a core busy
-	"$(PYTHON)" -c "while True: pass" & load=$$!; trap 'kill $$load' EXIT; \
-	"$(PYTHON)" -m autograder verify --course /dev/null --times 20 $(call named,LESSON,--lesson=)
+test-repeats: $(READY) ## Judge every known answer 20 times, in more processes than there are cores
+	ls -r course/notebooks | sed -n 's/^\([0-9][0-9]\)_.*/--lesson=\1/p' | \
+		xargs -n 1 -P $(WORKERS) "$(PYTHON)" -m autograder verify --course /dev/null --times 20
 
 sweep: $(READY) ## Run all of torch's operator and module samples on the simulator
 	"$(PYTHON)" tools/op_sweep.py

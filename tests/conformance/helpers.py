@@ -5,6 +5,7 @@ import pytest
 import torch
 
 CPU, GPU0, GPU1 = torch.device("cpu"), torch.device("cuda:0"), torch.device("cuda:1")
+torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="gone in torch 2.16")
 
 
 def assert_same(actual, expected, tol=1e-5):

@@ -11,7 +11,7 @@ from torch import nn
 from torch.autograd import gradcheck
 from torch.nn import parallel
 
-from tests.conformance.helpers import CPU, GPU0, GPU1, Calls, assert_same, ones, raises
+from tests.conformance.helpers import CPU, GPU0, GPU1, Calls, assert_same, ones, raises, torchscript
 
 
 def gradients(model):
@@ -176,6 +176,7 @@ def test_a_lazy_module_must_be_initialised_first():
 
 
 @pytest.mark.filterwarnings("ignore")
+@torchscript
 def test_a_scripted_module():
     model, x = torch.jit.script(nn.Linear(2, 2).cuda()), torch.randn(4, 2).cuda()
     assert_same(nn.DataParallel(model)(x), model(x))

@@ -9,7 +9,7 @@ from torch import nn, optim
 from torch.nn.utils import parametrizations, rnn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
-from tests.conformance.helpers import CPU, GPU0, GPU1, assert_same, ones, raises
+from tests.conformance.helpers import CPU, GPU0, GPU1, assert_same, ones, raises, torchscript
 
 OPTIMIZERS = [
     *[(kind, {}) for kind in ("Adadelta", "Adafactor", "Adagrad", "Adam", "Adamax", "AdamW")],
@@ -179,8 +179,11 @@ def test_grad_scaler_skips_a_step_that_overflows(fused):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "compiled",
-    [torch.jit.script, lambda m: torch.jit.trace(m, ones(0, 2, 2)), torch.compile],
-    ids=["script", "trace", "compile"],
+    [
+        pytest.param(lambda m: torch.jit.script(m), id="script", marks=torchscript),
+        pytest.param(lambda m: torch.jit.trace(m, ones(0, 2, 2)), id="trace", marks=torchscript),
+        pytest.param(torch.compile, id="compile"),
+    ],
 )
 def test_compiled_modules(compiled):
     model, x = nn.Sequential(nn.Linear(2, 2), nn.Tanh()).cuda(), torch.randn(4, 2).cuda()

@@ -272,6 +272,9 @@ SOUND = {
     "reentrant checkpoint": lambda: checkpointed(True),
     "no arguments": lambda: (Constant(),),
     "fx graph": lambda: (torch.fx.symbolic_trace(nn.Sequential(nn.Linear(3, 2))), rows()),
-    "scripted batch norm": lambda: (torch.jit.script(nn.Sequential(nn.BatchNorm1d(3))), rows()),
-    "scripted": lambda: (torch.jit.script(nn.Sequential(nn.Linear(3, 2), nn.ReLU())), rows()),
 }
+if hasattr(torch.jit, "script"):  # gone in torch 2.16
+    SOUND |= {
+        "scripted batch norm": lambda: (torch.jit.script(nn.Sequential(nn.BatchNorm1d(3))), rows()),
+        "scripted": lambda: (torch.jit.script(nn.Sequential(nn.Linear(3, 2), nn.ReLU())), rows()),
+    }

@@ -133,7 +133,8 @@ def test_an_interrupt_stops_the_workers_and_stores_no_verdict(tmp_path):
         run.send_signal(signal.SIGINT)
         assert "carry on" in run.communicate(timeout=20)[0]
     assert run.returncode == 130
-    assert not list(tmp_path.glob("out/.grader/cache/*/*"))
+    cached = [json.loads(file.read_text()) for file in tmp_path.glob("out/.grader/cache/*/*")]
+    assert [list(entry) for entry in cached] == [list(COURSE)]  # the course's description alone
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Gradescope runs Linux")
