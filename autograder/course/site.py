@@ -53,7 +53,7 @@ TEMPLATE = """\
   .jp-RenderedHTMLCommon :not(pre) > code { overflow-wrap: anywhere; }
   .jp-OutputArea-output pre { word-break: normal; overflow-wrap: anywhere; }
   .enlarge { cursor: zoom-in; }
-  .enlarge img { max-width: 100%; height: auto; }
+  .enlarge img { max-width: 100% !important; height: auto; }
   @media (max-width: 40em) {
     body.jp-Notebook, .jp-Notebook .jp-Cell { padding-left: 2px; padding-right: 2px; }
     .jp-Collapser, .jp-InputPrompt, .jp-OutputPrompt { display: none !important; }

@@ -74,6 +74,13 @@ def test_open_a_lesson_fail_a_check_and_fix_it(lab, tmp_path):
         expect(notebook.locator(".dp-lessons", has_text="Not attempted")).to_have_count(4)
         expect(notebook.locator(".jp-OutputArea img")).to_have_count(3)
 
+        page.set_viewport_size({"width": 800, "height": 9000})
+        trace = notebook.locator('.jp-OutputArea img[width="800"]').first
+        page.wait_for_function("jupyterapp.shell.currentWidget.node.clientWidth < 600")
+        expect(trace.locator("..")).to_have_css("overflow-x", "auto")
+        expect(trace).to_have_js_property("clientWidth", 800)
+        page.set_viewport_size({"width": 1300, "height": 9000})
+
         def submit(source):
             answer.locator(".cm-content").fill(f"# Answer: {ex.id}\n{source}")
             page.keyboard.press("Shift+Enter")
