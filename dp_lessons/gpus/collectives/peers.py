@@ -57,7 +57,9 @@ class Peers:
                     "must share a computer; `dp-lessons run --nodes` simulates several."
                 )
             try:
-                for sends in (True, False):
+                # In this order, the earlier rank has sent what it kept before it hears from this
+                # one, and so before it can finish a call and leave.
+                for sends in (False, True):
                     connection = socket.create_connection((_LOOPBACK, port))
                     connection.sendall(bytes.fromhex(token) + struct.pack("!I?", self._rank, sends))
                     self._attach(rank, connection, sends)
