@@ -10,6 +10,11 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_collection_modifyitems(items):
+    """The quickest tests last, so that no worker is left alone with a long one."""
+    items.sort(key=lambda item: item.path.parent.name in ("conformance", "diagnosis", "tracing"))
+
+
 def pytest_collection_finish():
     gc.freeze()  # each full collection would take half a second over torch's own objects
 
