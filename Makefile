@@ -28,8 +28,8 @@ course = $(call named,COURSE,--course=)
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
 .PHONY: help setup lab status release sample-class grade formgrader gradescope site notebooks \
-	lint test test-gpu test-torch test-transformers test-models test-stacks test-install \
-	test-hosted test-repeats sweep bench
+	lint test test-exhaustive test-gpu test-torch test-transformers test-models test-stacks \
+	test-install test-hosted test-repeats sweep bench
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^##/ {print "\n" substr($$0, 4)} /^[a-z-]+:.*## / {printf "  %-18s %s\n", $$1, $$2}' Makefile
@@ -86,6 +86,9 @@ lint: $(READY) ## Run ruff, mypy and import-linter
 
 test: lint ## Lint, types and tests
 	"$(PYTHON)" -m pytest -n $(WORKERS) --dist loadgroup
+
+test-exhaustive: $(READY) ## Run the cases and seeds that `make test` leaves out
+	"$(PYTHON)" -m pytest -n $(WORKERS) -m exhaustive
 
 test-gpu: $(READY) ## Run the conformance suite on real GPUs
 	DP_LESSONS_GPUS=real "$(PYTHON)" -m pytest tests/conformance

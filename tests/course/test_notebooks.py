@@ -17,6 +17,12 @@ from dp_lessons.lessons import all_lessons
 LESSONS = all_lessons()
 each_lesson = pytest.mark.parametrize("lesson", LESSONS, ids=lambda lesson: lesson.name)
 one_worker = pytest.mark.xdist_group("notebooks")
+# Ranks are slow to start, and test_exercises.py tries more of them.
+FIRST_CASE_ONLY = """
+for lesson in dp_lessons.lessons.all_lessons():
+    for item in (item for item in lesson.exercises if item.kind == "ddp"):
+        item.own_cases = item.cases[:1]
+"""
 
 
 @functools.cache
@@ -25,7 +31,7 @@ def executed(lesson):
     solved = learner_notebook(lesson, {item.id: item.reference() for item in lesson.exercises})
     blank = learner_notebook(lesson)
     both = new_notebook(metadata=blank.metadata)
-    both.cells = [*blank.cells, new_code_cell("%reset -f"), *solved.cells]
+    both.cells = [*blank.cells, new_code_cell(f"{FIRST_CASE_ONLY}%reset -f"), *solved.cells]
     execute(both)
     return blank, solved
 

@@ -2,13 +2,13 @@
 
 import random
 
-import pytest
 import torch
 from torch import nn
 
 from dp_lessons import diagnose
 from tests.diagnosis import sound
 from tests.diagnosis.building import Net, notes, rows
+from tests.seeds import each_seed
 from tools.actual_call import differences
 
 
@@ -73,7 +73,7 @@ ENDINGS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(80))
+@each_seed(80)
 def test_ok_only_where_an_actual_call_agrees(seed):
     dice = random.Random(seed)
     faulty = dice.sample(FAULTY, dice.choice([0, 0, 1, 1, 2]))

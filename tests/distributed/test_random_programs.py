@@ -4,13 +4,13 @@ import random
 import time
 from dataclasses import dataclass, replace
 
-import pytest
 import torch
 import torch.distributed as dist
 
 from dp_lessons import launch
 from dp_lessons.gpus import CollectiveError
 from tests.conformance.helpers import join
+from tests.seeds import each_seed
 
 ROOTED = ("broadcast", "reduce")
 REDUCING = ("all_reduce", "reduce", "reduce_scatter")
@@ -89,7 +89,7 @@ def spoil(rng, calls):
     return [*calls[:at], *filter(None, [changes[cause]]), *calls[at + 1 :]], call, cause
 
 
-@pytest.mark.parametrize("seed", range(30))
+@each_seed(30)
 def test_an_alarm_if_and_only_if_a_call_is_spoilt(seed):
     rng = random.Random(seed)
     ranks = rng.randint(2, 4)

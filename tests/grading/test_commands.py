@@ -66,6 +66,7 @@ def test_without_submissions_the_sample_class_is_graded(sandbox, tmp_path, monke
     assert totals["blank"]["score"] == totals["tempting"]["score"] == "0"
 
 
+@pytest.mark.exhaustive
 def test_every_reference_gets_full_marks(grade, tmp_path):
     write_sample_class(tmp_path / "class")
     (tmp_path / "in").mkdir()

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from tests.grading.handins import COURSE, solving, worth
+from tests.seeds import each_seed
 
 pytestmark = pytest.mark.xdist_group("grading-term")
 
@@ -36,7 +37,7 @@ def random_batch(dice):
     return files, solved, named
 
 
-@pytest.mark.parametrize("seed", range(12))
+@each_seed(12)
 def test_no_student_is_lost_and_no_mark_goes_down_unlisted(term, seed):
     dice = random.Random(seed)
     points, seen, graded = {}, set(), 0
