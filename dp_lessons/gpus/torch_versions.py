@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch._ops import HigherOrderOperator
 
-OLDEST, NEWEST_TESTED = "2.11", "2.16"
+OLDEST, NEWEST_TESTED = "2.11", "2.14"
 
 _ASKING = (
     torch._C._has_torch_function,
