@@ -129,7 +129,8 @@ def test_an_interrupt_stops_the_workers_and_stores_no_verdict(tmp_path):
     source = write(tmp_path / "in", {f"ada/{FILE}": Book().answer(FIRST, "while True: pass")})
     with start("grade", source, "--out", tmp_path / "out") as run:
         process = psutil.Process(run.pid)
-        wait_until(lambda: (tmp_path / "out" / "gradebook.db").exists(), run)
+        # Until it has described the course, the sandbox's forks only probe the confinement.
+        wait_until(lambda: list(tmp_path.glob("out/.grader/cache/*/*.json")), run)
         wait_until(lambda: len(process.children(recursive=True)) >= 3, run)
         run.send_signal(signal.SIGINT)
         assert "carry on" in run.communicate(timeout=20)[0]
