@@ -2,7 +2,7 @@
 
 import base64
 from html import escape
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -13,16 +13,18 @@ class Pictured:
         """The picture as a matplotlib figure, for instance to `savefig`."""
         raise NotImplementedError
 
-    def _repr_png_(self) -> tuple[bytes, dict[str, Any]]:
+    def _repr_png_(self) -> tuple[bytes, dict[str, int | str]]:
         from . import style  # matplotlib takes a while to import, and many runs draw nothing
         from .canvas import as_png
 
         figure = self.figure()
         fills = [style.PAPER, style.LANE, style.PINK, style.SKY]
         image = as_png(figure, fills, [style.INK, style.BLUE, style.RED])
-        about: dict[str, Any] = {"width": round(figure.bbox.width), "alt": str(figure.get_label())}
-        # In a narrow window Jupyter then scrolls the picture, where it would shrink the text.
-        return image, {**about, "unconfined": True}
+        return image, {
+            "width": round(figure.bbox.width),
+            "alt": str(figure.get_label()),
+            "unconfined": True,  # a narrow Jupyter window scrolls, where it would shrink the text
+        }
 
     def as_html(self) -> str:
         image, about = self._repr_png_()
