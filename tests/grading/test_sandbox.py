@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import select
 import signal
 import socket
 import subprocess
@@ -98,7 +99,7 @@ def confined(request):
 
 @pytest.fixture
 def isolated(sandbox):
-    if sandbox.gaps:
+    if any("Unix sockets" not in gap for gap in sandbox.gaps):  # few kernels can close that one
         cannot_test("confinement is incomplete here")
     return sandbox
 
@@ -133,17 +134,17 @@ def test_only_the_scratch_folder_can_be_changed(confined, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["AF_INET", "AF_UNIX"])
-def test_our_own_listener_cannot_be_reached(confined, family, tmp_path):
+def test_our_own_listener_is_reached_only_as_the_warning_says(confined, family, tmp_path):
     with socket.socket(getattr(socket, family)) as listener:
         listener.bind(("127.0.0.1", 0) if family == "AF_INET" else str(tmp_path / "s"))
         listener.listen()
-        listener.setblocking(False)
         attempt = f"socket.socket(socket.{family}).connect({listener.getsockname()!r})"
-        assert "Error" in error(confined, attempt)
-        if not confined.gaps:
-            assert "Error" in error(confined, attempt, distributed=True)
-        with pytest.raises(BlockingIOError):
-            listener.accept()
+        for distributed in (False, True):
+            gap = "Unix sockets" if family == "AF_UNIX" else "reach the network"
+            is_open = gap in " ".join(confined.gaps) and (distributed or family == "AF_UNIX")
+            refusal = error(confined, attempt, distributed=distributed)
+            was_reached = bool(select.select([listener], [], [], 0)[0])
+            assert (was_reached, "Error" in refusal) == (is_open, not is_open)
 
 
 def test_ranks_reach_each_other(confined):
