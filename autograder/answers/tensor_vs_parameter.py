@@ -136,7 +136,9 @@ ANSWERS = {
                     return (nn.DataParallel(Borrower(model))(x, fetch) - y).square().mean()
 
                 slow = dict(model.named_parameters())
-                grads = torch.autograd.grad(loss(slow, *support), slow, create_graph=True)
+                inner = loss(slow, *support)
+                found = torch.autograd.grad(inner, [*slow.values()], create_graph=True)
+                grads = dict(zip(slow, found))
                 return loss({k: slow[k] - inner_lr * grads[k] for k in slow}, *query)
             """,
         ),
