@@ -1,6 +1,8 @@
 """The private parts of torch that tracing and diagnosis need."""
 
 import pickle
+import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,6 +19,7 @@ __all__ = [
     "DispatchMode",
     "flight_record",
     "hook_tables",
+    "in_autograd_function",
     "in_backward",
     "inner_tensors",
     "modes_off",
@@ -73,6 +76,17 @@ def plain_attributes(module: nn.Module) -> dict[str, Any]:
 def flight_record() -> list[dict[str, Any]]:
     """What torch's flight recorder holds of this rank's collectives over gloo."""
     return pickle.loads(torch._C._distributed_c10d._dump_fr_trace())["entries"]  # type: ignore[attr-defined]
+
+
+def in_autograd_function() -> bool:
+    """Whether this thread is in the forward or the backward of a custom autograd Function."""
+    # Its forward may leave no frame, but turns forward-mode gradients off. `no_grad` does not.
+    if not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
+        return True
+    home = torch.autograd.function.__file__
+    return any(
+        frame.f_code.co_filename == home for frame, _ in traceback.walk_stack(sys._getframe())
+    )
 
 
 def in_backward() -> bool:

@@ -5,15 +5,18 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.autograd import function
 
 from dp_lessons.gpus.collectives.calls import POINT_TO_POINT, Collective
 from dp_lessons.gpus.collectives.exchanges import Exchange
 from dp_lessons.gpus.collectives.faults import describe
 from dp_lessons.gpus.collectives.job import job
 from dp_lessons.gpus.tags import tensors_in
-from dp_lessons.introspect.source_lines import model_frames
-from dp_lessons.introspect.torch_internals import in_backward, inner_tensors, modes_off
+from dp_lessons.introspect.torch_internals import (
+    in_autograd_function,
+    in_backward,
+    inner_tensors,
+    modes_off,
+)
 from .base import Line, RankWatch
 
 _NO_GRADIENT = ("detach", "get data", "zeros_like", "ones_like", "empty_like", "full_like")
@@ -62,7 +65,7 @@ class Collectives:
             return
         has_history = any(t.grad_fn is not None for t in sent)
         tracked = has_history and torch.is_grad_enabled()
-        in_function = any(f.f_code.co_filename == function.__file__ for f in model_frames())
+        in_function = in_autograd_function()
         is_cut = tracked or (has_history and not in_function and not in_backward())
         if is_cut and call.kind in ("all_gather", "gather") and call.function and line:
             self._note_gather(call, exchange, line)
