@@ -7,7 +7,7 @@ READY := .venv/.ready
 endif
 BASE_PYTHON ?= python3
 # The oldest and the newest that are supported.
-TORCH_VERSIONS ?= 2.11.0 2.14.1
+TORCH_VERSIONS ?= 2.11.0 2.16.0
 # One more than the cores, since many tests wait for a process or a time limit.
 WORKERS ?= $(shell expr `getconf _NPROCESSORS_ONLN` + 1)
 

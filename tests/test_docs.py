@@ -30,7 +30,7 @@ def test_links_lead_to_files_and_headings(page):
 def test_the_range_of_torch_is_the_same_wherever_it_is_needed():
     for name, text in {
         "docs/installing.md": f"torch {OLDEST} to {NEWEST_TESTED}",
-        "Makefile": f"TORCH_VERSIONS ?= {OLDEST}.0 {NEWEST_TESTED}.1\n",
+        "Makefile": f"TORCH_VERSIONS ?= {OLDEST}.0 {NEWEST_TESTED}.0\n",
         "pyproject.toml": f'"torch>={OLDEST}"',
         "environment.yml": f"pytorch>={OLDEST}\n",
     }.items():

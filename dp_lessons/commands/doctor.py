@@ -21,6 +21,7 @@ def run(args: argparse.Namespace) -> int:
         import torch
 
         from dp_lessons.gpus import self_test
+        from dp_lessons.gpus.ranks.launcher import self_test_ranks
     except (ImportError, OSError, RuntimeError) as error:
         _show("Self-test", f"FAILED. {error}")
         return 1
@@ -32,10 +33,13 @@ def run(args: argparse.Namespace) -> int:
     _show("gloo, for DDP", "available" if has_gloo else "missing from this build of torch")
     try:
         self_test()
+        if has_gloo:
+            self_test_ranks()
     except RuntimeError as error:
         _show("Self-test", f"FAILED. {error}")
         return 1
-    _show("Self-test", "passed: DataParallel works on simulated GPUs")
+    working = "DataParallel, DDP and FSDP work" if has_gloo else "DataParallel works"
+    _show("Self-test", f"passed: {working} on simulated GPUs")
     return 0
 
 

@@ -16,6 +16,7 @@ from dp_lessons.exercises.trial import Trial, is_close
 from dp_lessons.exercises.verdict import Mistake
 from dp_lessons.gpus.collectives.calls import Collective
 from dp_lessons.gpus.collectives.job import job
+from dp_lessons.gpus.torch_versions import OFF_DEVICE_PATTERN
 
 WRONG_GPU = Mistake(
     "ranks share a GPU",
@@ -26,7 +27,7 @@ RANK_ERRORS = {
         "no process group", "Call `dist.init_process_group` before anything that needs the others."
     ),
     "No backend type associated": Mistake("CPU tensor with NCCL", "NCCL carries GPU tensors only."),
-    "Duplicate GPU|changed GPU": WRONG_GPU,
+    f"Duplicate GPU|changed GPU|{OFF_DEVICE_PATTERN}": WRONG_GPU,
     "RankTimeout|CollectiveError": Mistake(
         "a rank waits for ever",
         "Every rank must make the same collective calls, in the same order.",

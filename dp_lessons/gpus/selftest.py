@@ -1,4 +1,6 @@
-"""A few milliseconds' proof that the simulator and the installed torch still fit together."""
+"""A quick proof that the simulator and the installed torch still fit together."""
+
+from typing import Any
 
 import torch
 
@@ -29,6 +31,23 @@ def _exercise() -> None:
         _expect("cuda:0 and cuda:1" in str(error), str(error))
     else:
         _expect(False, "tensors on two GPUs were added")
+
+
+def exercise_rank() -> None:
+    """Each of two ranks runs this. Their inputs are 0 and 1, so the mean gradient is a half."""
+    from torch.distributed.fsdp import fully_shard  # slow to import, and seldom needed
+
+    torch.distributed.init_process_group("nccl")
+    torch.cuda.set_device(rank := torch.distributed.get_rank())
+    x = torch.full((1, 1), rank, device="cuda", dtype=torch.float32)
+    for wrap in (torch.nn.parallel.DistributedDataParallel, fully_shard):
+        layer = torch.nn.Linear(1, 2, bias=False, device="cuda", dtype=torch.float32)
+        model: Any = wrap(layer)
+        model(x).sum().backward()
+        gradient: Any = layer.weight.grad
+        whole = gradient.full_tensor() if wrap is fully_shard else gradient
+        is_right = whole.get_device() == rank and whole.tolist() == [[0.5], [0.5]]
+        _expect(is_right, f"the gradient under {wrap.__name__} is wrong")
 
 
 def self_test() -> None:

@@ -7,6 +7,8 @@ import torch
 CPU, GPU0, GPU1 = torch.device("cpu"), torch.device("cuda:0"), torch.device("cuda:1")
 torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="gone in torch 2.16")
 
+BINDS_GROUPS = torch.__version__ >= "2.15"  # to the GPU of LOCAL_RANK, with no `device_id`
+
 
 def assert_same(actual, expected, tol=1e-5):
     """The same values, shapes and dtypes, wherever the tensors are."""

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from dp_lessons.gpus import RankError, RankTimeout, launch
-from tests.conformance.helpers import join, ones, raises
+from tests.conformance.helpers import BINDS_GROUPS, join, ones, raises
 
 
 def test_what_only_nccl_takes():
@@ -61,7 +61,7 @@ def test_a_group_keeps_its_device_id():
         assert dist.group.WORLD.bound_device_id == torch.device("cuda", rank)
         dist.all_reduce(ones(1 - rank, 1))
 
-    with raises(RankError, "backend constrained to"):
+    with raises(RankError, "Expected tensor on" if BINDS_GROUPS else "backend constrained to"):
         launch(worker, 2)
 
 
@@ -125,3 +125,13 @@ def test_a_model_that_moves_away_and_back_loses_ddps_hooks():
         return model.module.weight.grad.item()
 
     assert launch(worker, 2) == [0, 1]
+
+
+def test_a_split_leaves_out_the_other_ranks():
+    def worker():
+        join(device_id=int(os.environ["LOCAL_RANK"]))
+        group = dist.split_group(split_ranks=[[0]])
+        return group.size() if dist.get_rank() == 0 else group
+
+    outside = dist.GroupMember.NON_GROUP_MEMBER if torch.__version__ >= "2.14" else None
+    assert launch(worker, 2) == [1, outside]

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
 from dp_lessons.gpus import RankError, launch
-from tests.conformance.helpers import assert_same, join, raises
+from tests.conformance.helpers import BINDS_GROUPS, assert_same, join, raises
 
 
 def train(model, batches):
@@ -132,8 +132,25 @@ def test_nccl_refuses_two_ranks_on_one_gpu():
         dist.init_process_group("nccl")
         DistributedDataParallel(nn.Linear(1, 1).cuda())
 
-    with raises(RankError, "Duplicate GPU detected"):
+    off_device = "Expected tensor on cuda:1 but found tensor on cuda:0"
+    with raises(RankError, off_device if BINDS_GROUPS else "Duplicate GPU detected"):
         launch(forgets_set_device, 2)
+
+    with raises(RankError, "Duplicate GPU detected"):
+        launch(lambda: dist.init_process_group("nccl", device_id=0), 2)
+
+
+@pytest.mark.skipif(not BINDS_GROUPS, reason="This torch has one NCCL backend.")
+@pytest.mark.parametrize("backend", ["nccl", "nccl2", "nccl-lazy"])
+def test_a_group_is_bound_to_the_local_ranks_gpu(backend):
+    def worker():
+        dist.init_process_group(backend)
+        dist.barrier()
+        group, x = dist.new_group(), torch.ones(1, device=dist.get_rank())
+        dist.all_reduce(x, group=group)
+        return x.item(), group.bound_device_id.index
+
+    assert launch(worker, 2) == [(2, 0), (2, 1)]
 
 
 def test_ddps_backward_can_make_the_first_collective():

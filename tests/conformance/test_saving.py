@@ -23,7 +23,7 @@ def reloaded(value, zipped=True, **options):
     "duplicate",
     [
         reloaded,
-        lambda x: reloaded(x, False),
+        lambda x: reloaded(x, False, weights_only=False),
         lambda x: pickle.loads(pickle.dumps(x)),
         copy.deepcopy,
     ],

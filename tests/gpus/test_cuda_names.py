@@ -16,6 +16,9 @@ ARGUMENTS = {
     "size": lambda: 8,
     "obj": lambda: torch.ones(1).cuda(),
     "stream": lambda: torch.cuda.Stream(),
+    "streams": lambda: [torch.cuda.Stream()],
+    "fn": lambda: abs,
+    "inputs": lambda: [1],
     "new_state": torch.cuda.get_rng_state,
     "new_states": torch.cuda.get_rng_state_all,
 }
@@ -26,7 +29,8 @@ def required(function):
         parameters = inspect.signature(function).parameters.values()
     except ValueError:
         return []
-    return [p.name for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
+    positional = [p for p in parameters if p.kind < p.VAR_POSITIONAL or p.name == "inputs"]
+    return [p.name for p in positional if p.default is p.empty]
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -10,8 +10,16 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from dp_lessons.gpus import RankError, RankTimeout, is_simulated, launch, simulated_gpus
+from dp_lessons.gpus import (
+    RankError,
+    RankTimeout,
+    UnsupportedTorchError,
+    is_simulated,
+    launch,
+    simulated_gpus,
+)
 from dp_lessons.gpus.ranks import launcher
+from tests.conformance.helpers import BINDS_GROUPS
 
 
 def rank():
@@ -201,6 +209,7 @@ def test_freeing_ddp_after_its_group_does_not_deadlock():
     assert launch(lambda: len([once() for _ in range(20)]), 2) == [20, 20]
 
 
+@pytest.mark.skipif(BINDS_GROUPS, reason="This torch always gives it one.")
 def test_nccl_connects_only_when_it_is_given_a_device(tmp_path):
     def join(name, device):
         if rank() == 1:
@@ -213,3 +222,20 @@ def test_nccl_connects_only_when_it_is_given_a_device(tmp_path):
         return came
 
     assert [launch(join, 2, str(device), device)[0] for device in (False, True)] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "moved", "cause"),
+    [
+        (dist.distributed_c10d, "_get_default_timeout", None, "TypeError"),
+        (torch.nn.parallel.DistributedDataParallel, "_post_forward", lambda _, y: y * 2, "wrong"),
+    ],
+)
+def test_a_later_torch_is_tried_before_the_first_launch(monkeypatch, owner, name, moved, cause):
+    monkeypatch.setattr(launcher, "IS_UNTESTED", True)
+    launcher.self_test_ranks.cache_clear()
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, moved)
+        with pytest.raises(UnsupportedTorchError, match=f"{cause}.*pip install"):
+            launch(rank, 2)
+    assert launch(rank, 2) == [0, 1]

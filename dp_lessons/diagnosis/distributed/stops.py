@@ -7,6 +7,7 @@ from dataclasses import replace
 from dp_lessons.diagnosis.findings import finding
 from dp_lessons.gpus import RankError
 from dp_lessons.gpus.collectives.faults import CollectiveFault
+from dp_lessons.gpus.torch_versions import OFF_DEVICE_PATTERN
 from dp_lessons.render.wording import clip
 from dp_lessons.tracing.distributed.entry import RecordedRun
 from dp_lessons.tracing.distributed.log import Event, firsts
@@ -90,6 +91,9 @@ def _crash(run: RecordedRun, events: list[Event]) -> Located:
     if _UNFINISHED in message and (unused := firsts(run.logs, "unused")):
         return _unused(unused, f"{raised}{where(event['at'])}: {message.partition('. ')[0]}.")
     evidence, fix = f"{raised}: {message}", advice_for(event["message"])
+    if re.search(OFF_DEVICE_PATTERN, message):
+        evidence += ". The tensor is not on the GPU to which its process group is bound."
+        return found("wrong-gpu", "", evidence, event)
     if "ready only once" in message:
         twice = firsts(run.logs, "twice")
         evidence = f"{raised}: {message.partition('. ')[0]}."

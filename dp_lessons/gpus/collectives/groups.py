@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from dp_lessons.gpus.errors import hide_own_frames
 from dp_lessons.gpus.patcher import Patches
+from dp_lessons.gpus.torch_versions import NCCL_NAMES
 from dp_lessons.render.wording import listing
 from . import kernels
 from .calls import Collective
@@ -17,12 +18,13 @@ from .job import Group, job, join, leave, post, use_communicator
 from .origin import note_origin
 
 
-def _meet(group: Group) -> None:
-    """Gloo connects its members at once. NCCL does so only if it was given a `device_id`."""
+def _meet(group: Group, given: dict[str, Any]) -> None:
+    """Gloo connects its members at once. NCCL does so only if it is bound to a GPU."""
     assert job.checker
     channel = f"{group.name}{group.members}"
     call = Collective(job.checker.rank, "new group", group.members, channel, group=group.label)
-    if group.bound_to is not None and "nccl" in group.backends.values():
+    is_lazy = getattr(given.get("backend_options"), "lazy_init", False)
+    if group.bound_to is not None and "nccl" in group.backends.values() and not is_lazy:
         call.nccl, call.device = True, group.bound_to
         use_communicator(call, group)
     if call.nccl or "gloo" in group.backends.values():
@@ -31,7 +33,8 @@ def _meet(group: Group) -> None:
 
 
 def _note(given: dict[str, Any]) -> Group | None:
-    backends = dist.BackendConfig(given["backend"]).get_device_backend_map()
+    named = dist.BackendConfig(given["backend"]).get_device_backend_map()
+    backends = {kind: "nccl" if name in NCCL_NAMES else str(name) for kind, name in named.items()}
     ranks, size = list(given["global_ranks_in_group"]), given["group_size"]
     if not {"nccl", "gloo"}.issuperset(backends.values()):
         return None
@@ -44,12 +47,12 @@ def _note(given: dict[str, Any]) -> Group | None:
     group = Group(
         given["group_name"],
         ranks or list(range(size)),
-        {kind: str(backend) for kind, backend in backends.items()},
+        backends,
         given["timeout"].total_seconds(),
         f"group {number} of ranks {listing(ranks)}" if ranks else "",
         None if device is None else device.index,
     )
-    _meet(group)
+    _meet(group, given)
     return group
 
 
@@ -61,8 +64,12 @@ def _noting(original: Callable[..., Any], patches: Patches) -> Callable[..., Any
     def new_group(*args: Any, **kwargs: Any) -> Any:
         try:
             watch_once()
-            group = _note(inspect.signature(original).bind(*args, **kwargs).arguments)
+            given = inspect.signature(original).bind(*args, **kwargs).arguments
+            group = _note(given)
             made = original(*args, **kwargs)
+            if group and group.bound_to is None and (chosen := made[0].bound_device_id):
+                group.bound_to = chosen.index  # torch's own choice
+                _meet(group, given)
         except BaseException as error:
             hide_own_frames(error)
             raise

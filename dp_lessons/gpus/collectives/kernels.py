@@ -16,6 +16,7 @@ from dp_lessons.gpus.errors import hide_own_frames
 from dp_lessons.gpus.machine import CPU, machines, thread
 from dp_lessons.gpus.patcher import Patches
 from dp_lessons.gpus.tags import gpu_of, tensors_in
+from dp_lessons.gpus.torch_versions import HAS_NCCL2, off_device_error
 from dp_lessons.introspect.torch_internals import named_operands
 from . import nccl
 from .calls import POINT_TO_POINT, Collective
@@ -81,6 +82,8 @@ def _read_options(options: Any, method: _FromPython, group: Any) -> None:
     if hasattr(options, "device_ids") and (known := job.groups.get(group.group_name)):
         if options.device is not None and options.device.type == "cpu":
             method.device = CPU
+        elif HAS_NCCL2 and known.bound_to is not None:
+            method.device = known.bound_to
         else:  # in the order of NCCL's own choices, of which the last is a guess
             guess = dist.get_rank() % torch.cuda.device_count()
             choices = (*options.device_ids, known.bound_to, *sorted(known.devices), guess)
@@ -173,11 +176,8 @@ def _call(exchange: Exchange, given: Given, group: Group, backend: str, device: 
         return call
     if machines:
         nccl.refuse_invalid(exchange, call)
-    if group.bound_to not in (None, device):
-        raise dist.DistBackendError(
-            "Attempt to perform collective on tensor not on device passed to init_process_group. "
-            f"Tensor found on device cuda:{device} but backend constrained to cuda:{group.bound_to}"
-        )
+    if group.bound_to is not None and group.bound_to != device:
+        raise off_device_error(group.bound_to, device)
     if call.kind not in POINT_TO_POINT:
         use_communicator(call, group)
     return call

@@ -35,6 +35,7 @@ class DeviceProperties:
     max_threads_per_block: int = 1024
     regs_per_multiprocessor: int = 65536
     warp_size: int = 32
+    xcc_count: None = None
     clock_rate: int = 1_000_000
     memory_clock_rate: int = 1_000_000
     memory_bus_width: int = 256

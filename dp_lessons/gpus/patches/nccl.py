@@ -21,6 +21,7 @@ from dp_lessons.gpus.machine import thread
 from dp_lessons.gpus.ops.counting import allocating_on
 from dp_lessons.gpus.patcher import Patches
 from dp_lessons.gpus.tags import gpu_of, tensors_in
+from dp_lessons.gpus.torch_versions import NCCL_CLASSES, OUTSIDE_SPLIT
 
 _NCCL_VERSION = (2, 27, 0)  # nominal: torch logs it, and enables features by it
 _c10d: Any = getattr(dist, "distributed_c10d", None)
@@ -43,7 +44,9 @@ class ProcessGroupNCCL(metaclass=_BackendType):
             self.is_high_priority_stream, self.config = is_high_priority_stream, SimpleNamespace()
             self._timeout = _c10d.default_pg_nccl_timeout
 
-    def __new__(cls, store: Any, rank: int, size: int, options: Any = None) -> Any:
+    def __new__(
+        cls, store: Any, rank: int, size: int, options: Any = None, device: Any = None
+    ) -> Any:
         return _Idle._create_internal(rank, size)
 
 
@@ -68,7 +71,7 @@ def _split_group(
             use_local_synchronization=True,
             group_desc=group_desc,
         )
-    return None
+    return OUTSIDE_SPLIT
 
 
 def _start_coalescing(group: Any, device: Any) -> None:
@@ -136,7 +139,7 @@ def install(patches: Patches) -> None:
         return
     groups.install(patches)
     for module in (dist, _c10d):
-        patches.add(module, ProcessGroupNCCL=ProcessGroupNCCL)
+        patches.add(module, **dict.fromkeys(NCCL_CLASSES, ProcessGroupNCCL))
     for module in (dist, _c10d, dist.device_mesh):
         patches.replace(module, split_group=_split_group)
     patches.replace(
@@ -148,7 +151,7 @@ def install(patches: Patches) -> None:
     )
     idle = ("_set_sequence_number_for_group", "_set_default_timeout", "_add_ephemeral_timeout")
     patches.add(_Idle, **dict.fromkeys((*idle, "_group_start", "_group_end"), lambda *args: None))
-    patches.add(_Idle, name=lambda backend: "nccl")
+    patches.add(_Idle, name=lambda backend: "nccl", supports_splitting=False)
     patches.replace(
         dist.ProcessGroup,
         _start_coalescing=_start_coalescing,

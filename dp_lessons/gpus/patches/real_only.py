@@ -71,7 +71,8 @@ def install(patches: Patches) -> None:
     graphs, pools = refusing("A CUDA graph"), refusing("A pool of CUDA's memory allocator")
     patches.replace(torch.cuda.CUDAGraph, __new__=graphs)
     patches.replace(torch.cuda.MemPool, __new__=pools)
-    patches.replace(torch.cuda.CUDAPluggableAllocator, __init__=pools)
+    for allocator in torch.cuda.memory._CUDAAllocator.__subclasses__():
+        patches.replace(allocator, __init__=pools)
     patches.replace(
         torch.cuda,
         make_graphed_callables=graphs,

@@ -1,6 +1,7 @@
 """`launch`: run a function in several processes, as torchrun runs a script."""
 
 import contextlib
+import functools
 import importlib
 import math
 import os
@@ -16,12 +17,14 @@ from typing import Any
 
 import torch
 
-from dp_lessons.gpus.errors import hide_own_frames
+from dp_lessons.gpus.errors import UnsupportedTorchError, hide_own_frames
 from dp_lessons.gpus.hardware import Hardware, asked_for
 from dp_lessons.gpus.machine import machines
 from dp_lessons.gpus.ranks.processes import RankProcess, can_fork
 from dp_lessons.gpus.ranks.rank import Rank
 from dp_lessons.gpus.selection import prepare, wants_real
+from dp_lessons.gpus.selftest import exercise_rank
+from dp_lessons.gpus.torch_versions import IS_UNTESTED
 
 _POLL = 0.005
 _STARTUP_LIMIT = 300.0  # for a new interpreter to import torch; not counted against `timeout`
@@ -164,6 +167,31 @@ def run_ranks(
 ) -> list[Any]:
     """A script gets new interpreters, as under torchrun. A function gets forks where it can."""
     simulated = None if wants_real(hardware.gpus * nodes, for_ranks=True) else hardware
+    if simulated and IS_UNTESTED:
+        self_test_ranks()
+    return _run(fn, args, size, simulated, timeout, nodes, is_script, grace)
+
+
+@functools.cache
+def self_test_ranks() -> None:
+    """Raise `UnsupportedTorchError` unless DDP and FSDP work on two simulated ranks."""
+    try:
+        _run(exercise_rank, (), 2, asked_for(2), timeout=120)
+    except (RankError, RankTimeout) as error:
+        last_line = str(error).rpartition("\n")[2]
+        raise UnsupportedTorchError.caused_by(type(error)(last_line)) from error
+
+
+def _run(
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    size: int,
+    simulated: Hardware | None,
+    timeout: float,
+    nodes: int = 1,
+    is_script: bool = False,
+    grace: float = _GRACE,
+) -> list[Any]:
     fork = can_fork() and not is_script
     if fork:  # DDP and the optimizers import this, which takes seconds: do it once, not per rank
         importlib.import_module("torch._dynamo")
