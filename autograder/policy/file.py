@@ -100,4 +100,5 @@ def _problem(error: Any) -> str:
         known = LessonPolicy if len(error["loc"]) > 1 else Policy
         return f"{key} is not a key that I know; the keys here are {', '.join(known.model_fields)}"
     wanted = _PLAINER.get(error["type"]) or error["msg"].replace("Input should", "must")
-    return f"{key} {wanted}, not {error['input']}"
+    given = f'the text "{error["input"]}"' if isinstance(error["input"], str) else error["input"]
+    return f"{key} {wanted}, not {given}"
