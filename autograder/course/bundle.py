@@ -29,7 +29,7 @@ You need Python 3.11 or later, and no GPU. In this folder:
 
 JupyterLab opens at the start page. Before you hand a notebook in, save it and run
 
-    dp-lessons check notebooks/02_lost_buffers.ipynb
+    dp-lessons check notebooks/NAME.ipynb
 
 On Colab or Kaggle, upload the zip file and a notebook, and run this in a new first cell:
 

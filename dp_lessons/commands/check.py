@@ -1,6 +1,7 @@
 """`dp-lessons check [LESSON ...]`. Exits with 0 only if every check passes."""
 
 import argparse
+import contextlib
 from pathlib import Path
 
 from dp_lessons.time_limits import CELL_SECONDS
@@ -26,6 +27,7 @@ def _seconds(text: str) -> int:
 
 
 def run(args: argparse.Namespace) -> int:
+    from dp_lessons.exercises.progress import STATE_FOLDER, record
     from dp_lessons.workspace.files import find_folder, find_notebook, lessons_in
     from dp_lessons.workspace.saved_notebook import run_saved
 
@@ -34,6 +36,11 @@ def run(args: argparse.Namespace) -> int:
     complete = []
     for path in paths:
         print(f"{path}, as last saved:", flush=True)
-        complete.append(run_saved(path, args.timeout).show())
+        checked = run_saved(path, args.timeout)
+        with contextlib.suppress(OSError):  # the checks cannot tell a renamed notebook's folder
+            (path.parent / STATE_FOLDER).mkdir(exist_ok=True)
+        for item, (status, *_) in checked.results.items():
+            record(item.id, "failed" if status == "timeout" else status, path.parent)
+        complete.append(checked.show())
     print("Grading also tries other GPU counts, shapes and seeds.")
     return 0 if all(complete) else 1

@@ -90,6 +90,8 @@ def find_notebook(name: str, folder: Path | None = None, renamed: bool = False) 
                 listed = ", ".join(path.name for path in copies)
                 raise WorkspaceError(f"{listed} are all {lesson.name}. Name the one that you mean.")
             return copies[0] if copies else own
+    if path.is_dir():
+        raise WorkspaceError(f"{name} is a folder. Name a lesson, and give a folder with --dir.")
     names = ", ".join(lesson.name for lesson in all_lessons())
     raise WorkspaceError(f"There is no lesson or notebook {name!r}. The lessons are {names}.")
 
@@ -103,6 +105,8 @@ def reset(notebook: Path) -> Path | None:
     fresh = (notebook_folder() / notebook.name).read_bytes()
     kept = None
     if notebook.exists() and notebook.read_bytes() != fresh:
+        if (folder / "old").is_file():
+            raise WorkspaceError(f"Rename the file {folder / 'old'}: reset keeps your work there.")
         (folder / "old").mkdir(exist_ok=True)
         names = (folder / "old" / f"{notebook.stem}.{n}.ipynb" for n in itertools.count(1))
         kept = notebook.rename(next(name for name in names if not name.exists()))

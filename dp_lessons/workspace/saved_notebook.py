@@ -109,5 +109,8 @@ def _read(path: Path) -> Any:
     except OSError as error:
         raise WorkspaceError(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, AttributeError, TypeError, KeyError, nbformat.ValidationError):
-        raise WorkspaceError(f"{path} is not a notebook, or is damaged.") from None
+        raise WorkspaceError(
+            f"{path} is not a notebook, or is damaged. "
+            "JupyterLab may have an earlier copy in .ipynb_checkpoints beside it."
+        ) from None
     return notebook

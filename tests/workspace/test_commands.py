@@ -103,6 +103,7 @@ def test_check_finds_a_renamed_notebook_and_names_a_time_out(course, capsys):
     cells = [cell for cell in notebook.cells if cell.metadata.dp_lessons.role != "demo"]
     notebook.cells = [cell for cell in cells if "lost-buffers-whole-batch" not in cell.id]
     (course / NAME).unlink()
+    (course / ".dp-lessons").rmdir()
     nbformat.write(notebook, course / "mine.ipynb")
     assert main(["check", "02", "--timeout", "15"]) == 1
     shown = capsys.readouterr().out
