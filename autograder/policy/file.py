@@ -17,6 +17,8 @@ _Moment = Annotated[datetime, Strict()]
 _STRICT = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 _PLAINER = {
     "datetime_type": "must be a date with a time and no quotes, like 2027-02-01T23:59:00",
+    "bool_type": "must be true or false, with no quotes",
+    "list_type": 'must be a list, like ["one", "another"]',
     "zoneinfo_str": 'must be a zone\'s name, like "Europe/Berlin"',
 }
 
@@ -87,7 +89,8 @@ def parse_policy(text: str, path: Path) -> Policy:
     except tomllib.TOMLDecodeError as error:
         at = re.search(r"at line (\d+)", str(error))
         line = text.split("\n")[int(at[1]) - 1 if at else -1].strip()
-        raise GradingError(f"{path} is not valid TOML: {error}: {line}") from error
+        hint = ". A time needs seconds" * bool(re.search(r"\d[T ]\d\d:\d\d(?!:)", line))
+        raise GradingError(f"{path} is not valid TOML: {error}: {line}{hint}") from error
     except ValidationError as error:
         raise GradingError(f"{path}: {'; '.join(map(_problem, error.errors()))}") from error
     policy._path, policy._text = path, text
@@ -96,6 +99,8 @@ def parse_policy(text: str, path: Path) -> Policy:
 
 def _problem(error: Any) -> str:
     key = ".".join(map(str, error["loc"]))
+    if error["type"] == "extra_forbidden" and error["loc"][-1] in Policy.model_fields:
+        return f"{key} is for the whole course: move it above the first [lessons] table"
     if error["type"] == "extra_forbidden":
         known = LessonPolicy if len(error["loc"]) > 1 else Policy
         return f"{key} is not a key that I know; the keys here are {', '.join(known.model_fields)}"

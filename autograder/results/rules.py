@@ -22,7 +22,7 @@ def notes_on_rules(results: Results, have_changed: bool) -> Iterator[str]:
             if is_news and work.uploaded and score.final is not None:
                 before, now = work.uploaded, number(score.final)
                 if float(now) < float(before):
-                    cause = "a late penalty" if score.penalty else "the course file"
+                    cause = "the course file" if have_changed else "a late penalty"
                     yield f"Lowered for {key}: {name} from {before} to {now}, by {cause}."
             if score.late.due and work.file and not score.late.handed_in:
                 untimed[name, _why_untimed(work.handed_in, bool(work.upload))].append(key)
@@ -35,7 +35,10 @@ def _why_untimed(written: str, from_canvas: bool) -> str:
     if from_canvas:
         return "Canvas gives no hand-in time, and applies its own late policy"
     if written:
-        return f"the hand-in time {written!r} cannot be read for certain"
+        return (
+            f"the hand-in time {written!r} cannot be read for certain. Give the course file "
+            "that time's `timezone`, or write it like 2027-02-01 23:59:00+01:00"
+        )
     return (
         "there is no hand-in time. One comes from timestamp.txt in the nbgrader layout, or from "
         "Moodle's worksheet as the roster"

@@ -134,6 +134,13 @@ def test_partial_credit_is_by_the_item_and_by_the_fault(term, rules):
         assert book.find_submission(CAPSTONE.name, "some").score == 8
 
 
+def test_unchanged_work_keeps_its_time_when_a_later_batch_has_none(term, rules, caplog):
+    rules(DUE)
+    term.grade(submitted(late="2027-03-28 10:00:00 UTC"))
+    term.grade(submitted(late="") | {"submitted/late/02/timestamp.txt": b""})
+    assert term.totals() == {"late": 5.4} and "decoded" not in caplog.text
+
+
 def test_canvas_work_is_never_penalised_even_with_a_timestamp_of_its_own(term, rules):
     rules(DUE)
     term.grade(
@@ -181,6 +188,8 @@ def test_a_time_is_read_only_if_it_is_certain(written, hour):
         ("[lessons.02]\nwieght = 2", "lessons.02.wieght is not a key"),
         ("late_penalty_per_day = 10", "late_penalty_per_day must be less than or equal to 1"),
         ('timezone = "Europe/Berlni"', 'not the text "Europe/Berlni"'),
+        ("[lessons.02]\npartial_credit = true", "move it above"),
+        ("[lessons.02]\ndue = 2027-02-01T23:59", "needs seconds"),
         ("[lessons.42]", "there is no lesson '42'"),
         ("[lessons.2]\n[lessons.lost-buffers]", "are both 02_lost_buffers"),
         ('[lessons.02]\noptional = ["hole-batch"]', "'hole-batch'"),
