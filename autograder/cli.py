@@ -127,8 +127,23 @@ def _release(args: argparse.Namespace) -> None:
     """Build the nbgrader course folder and the student bundle."""
     from autograder.release import release
 
-    release(args.out, args.bundle, _policy(args) or Policy())
+    policy = _policy(args) or Policy()
+    if policy.own_folders:
+        _require_sound_lessons(policy)
+    release(args.out, args.bundle, policy)
     print(f"Hand out {args.bundle}. The nbgrader course, which holds the answers, is {args.out}.")
+
+
+def _require_sound_lessons(policy: Policy) -> None:
+    from autograder.course.own_lessons import installed
+    from autograder.verify import verify
+
+    with installed(policy.own_folders) as own:
+        names = lessons_set(with_policy(load_course(describe_course()), policy))
+        for lesson in (lesson for lesson in own if lesson.name not in names):
+            say(f"{lesson.name} is left out: the course file lists other lessons only.")
+        if not verify([lesson for lesson in own if lesson.name in names], 1, print):
+            raise GradingError("nothing was released, since a lesson of your own has a fault")
 
 
 def _sample_class(args: argparse.Namespace) -> None:

@@ -3,19 +3,26 @@
 import contextlib
 import io
 import linecache
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
+import nbformat
+
 from autograder.answers import known_answers
+from autograder.course import master_notebook
 from autograder.course.source import OWN_SOURCES, own_answers, read_lesson, references
 from autograder.hidden import hidden_cases
 from dp_lessons.exercises import Exercise, Lesson, judging
+from dp_lessons.workspace.saved_notebook import run_saved
 
 
 def verify(lessons: Sequence[Lesson], times: int, show: Callable[[str], None]) -> bool:
     """Each answer meets the hidden cases once, and the visible ones `times` times."""
     faults = 0
     for lesson in lessons:
+        earlier = faults
         for item in (item for item in lesson.exercises if item.kind != "written"):
             answers = list(_answers(lesson, item))
             found = [
@@ -27,7 +34,17 @@ def verify(lessons: Sequence[Lesson], times: int, show: Callable[[str], None]) -
             fine += f", with {len(answers) - 2} more judged rightly" * (len(answers) > 2)
             show(f"{item.id}: " + ("\n  ".join(["FAULT", *found]) if found else fine))
             faults += len(found)
+        if lesson.name in OWN_SOURCES and faults == earlier and (found := _cell_faults(lesson)):
+            show("\n  ".join([f"{lesson.name}: FAULT when solved, in an empty folder", *found]))
+            faults += len(found)
     return not faults
+
+
+def _cell_faults(lesson: Lesson) -> list[str]:
+    """Students and the grader have none of the author's other files."""
+    with tempfile.TemporaryDirectory() as folder:
+        nbformat.write(master_notebook(lesson), path := Path(folder, f"{lesson.name}.ipynb"))
+        return run_saved(path).problems
 
 
 def _answers(lesson: Lesson, item: Exercise) -> Iterator[tuple[str, str, bool]]:

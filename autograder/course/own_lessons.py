@@ -84,7 +84,7 @@ def _build(folder: Path, built: Path) -> Lesson:
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [f", line {f.lineno} of checks.py" for f in frames if f.filename == str(module)]
-        cause = f"{type(error).__name__}: {error}"
+        cause = f"{type(error).__name__}: {error}".replace(f"({module.name},", "(checks.py,")
         raise GradingError(f"{folder}{''.join(lines[-1:])}: {cause}") from error
     if not lessons:
         raise GradingError(f'{checks}: LESSON must be named "{folder.name}", as its folder is')
@@ -106,6 +106,9 @@ def _require_whole(lesson: Lesson, folder: Path) -> None:
         ],
         "an answer is for no exercise": [id for id in answered if id not in ids],
         "an exercise needs points": [item.id for item in lesson.exercises if item.points <= 0],
+        "hints must be a tuple, so a single one needs a comma after it": [
+            item.id for item in lesson.exercises if isinstance(item.hints, str)
+        ],
         "a lesson needs an exercise with a check": [] if checked else [lesson.name],
     }
     for problem, culprits in problems.items():

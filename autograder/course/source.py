@@ -35,6 +35,7 @@ class SourceCell:
 
 
 SECRET_ROLES = ("reference", "wrong")
+_MISTYPED_HEADER = re.compile(r"""(?m)^\s*# ?%%|^ *[#%][ #%]*(reference|wrong)[ =]*["'][\w-]+/""")
 OWN_SOURCES: dict[str, Path] = {}  # of an instructor's lessons, by name, while they are installed
 
 
@@ -75,7 +76,7 @@ def read_cells(path: Path) -> list[SourceCell]:
     cells = []
     for cell in jupytext.reads(path.read_text(encoding="utf-8"), form).cells:
         header = {k: v for k, v in cell.metadata.items() if k != "lines_to_next_cell"}
-        if re.search(r"(?m)^\s*# ?%%", cell.source):  # or an answer could stay in a starter
+        if _MISTYPED_HEADER.search(cell.source):  # or an answer could stay in a starter
             raise SourceError(f"{path.name}: cannot read a cell header in {cell.source[:300]!r}")
         source = _listing(cell.source) if header.pop("listing", False) else cell.source.strip()
         match cell.cell_type, list(header.items()):

@@ -1,6 +1,7 @@
 """Shows a real exception with the learner's lines and without the library's."""
 
 import contextlib
+import os
 import re
 import sysconfig
 import traceback
@@ -12,7 +13,7 @@ import torch
 
 from dp_lessons.exercises import display
 from dp_lessons.gpus import RankError
-from dp_lessons.layout import OUR_FOLDERS
+from dp_lessons.layout import OUR_FOLDERS, own_lessons
 
 _LIBRARIES = (
     str(Path(torch.__file__).parent),
@@ -52,10 +53,11 @@ def summarise(error: BaseException) -> Report:
         cause = re.sub(r"^(\w+\.)+", "", cause)  # the exception's module
         if isinstance(error, RankError):
             kind, origin = cause.partition(":")[0].strip(), origin.partition(": ")[2]
+    checks = [f"{folder}{os.sep}" for folder in [own_lessons()] if folder]
     lines = tuple(
         f"  {_cell(path)}line {number}, in {function}: {code.strip().partition(chr(10))[0]}"
         for path, number, function, code in _FRAME.findall(stack)
-        if not path.startswith(_LIBRARIES)
+        if not path.startswith((*_LIBRARIES, *checks))
     )
     cause = cause.strip()
     return Report(kind, origin, lines, cause if len(cause) <= 700 else cause[:700] + " ...")

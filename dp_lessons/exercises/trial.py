@@ -104,13 +104,18 @@ class Trial:
         name: str,
         actual: Any,
         expected: Tensor,
-        known: Mapping[Mistake, Tensor] | None = None,
+        known: Mapping[Mistake, Tensor] | Mistake | None = None,
         *,
         otherwise: Mistake | None = None,
         wrong_shape: Mistake | None = None,
         tolerance: float | None = None,
     ) -> None:
-        """Compare tensors. `known` holds the values that the usual mistakes would give."""
+        """Compare tensors. `known` holds the values that the usual mistakes would give.
+
+        A lone mistake is behind any wrong value, as in `equal`.
+        """
+        if isinstance(known, Mistake):
+            known, otherwise = None, known
         if not isinstance(actual, Tensor):
             wanted = f"expected a tensor of shape {tuple(expected.shape)}"
             raise Failure(

@@ -13,6 +13,8 @@ import dp_lessons
 from autograder import hidden
 from autograder.answers import known_answers
 from dp_lessons.exercises import judging
+from dp_lessons.exercises.trial import Trial
+from dp_lessons.exercises.verdict import Case, Failure, Mistake
 from tests.answering import answer_from
 
 
@@ -170,3 +172,10 @@ def test_expect_error_shows_the_error_and_lets_others_through(capsys):
     assert "ran without an error" in shown
     with pytest.raises(ValueError), dp_lessons.expect_error(KeyError):
         int("x")
+
+
+def test_close_takes_a_lone_mistake_as_equal_does():
+    trial, mistake = Trial(Case(1, 1, 1, 0)), Mistake("too small", "Count again.")
+    with pytest.raises(Failure) as caught:
+        trial.close("total", torch.zeros(1), torch.ones(1), mistake)
+    assert caught.value.mistake is mistake

@@ -14,6 +14,8 @@ from autograder.sandbox.linux import landlock
 from dp_lessons.lessons import all_lessons
 from tests.own_lesson import play_own_lesson
 
+DEMO = '# %%\nopen("course.toml")\n\n'
+
 
 def test_one_is_released_checked_graded_and_confined_like_ours(tmp_path):
     rows, run = play_own_lesson(Path(sys.executable).parent, tmp_path)
@@ -45,6 +47,11 @@ def test_one_is_released_checked_graded_and_confined_like_ours(tmp_path):
         ("notebook.py", "reference=", "refrence=", 2, "cannot read the cell header"),
         ("notebook.py", 'reference="counting/count"', 'wrong="counting/count"', 2, "no cell with"),
         ("notebook.py", "# %% reference", "#%%reference", 2, "cannot read a cell header"),
+        ("notebook.py", "# %% wrong", "# % wrong", 2, "cannot read a cell header"),
+        ("checks.py", "points=2", "points=2 2", 2, "(checks.py, line"),
+        ("checks.py", 'place?", "A', "place? A", 2, "needs a comma"),
+        ("checks.py", "counter = make()", "counter = mkae()", 1, "its check raised NameError"),
+        ("notebook.py", "# %% [markdown] task", DEMO + "# %% [markdown] task", 1, "FileNotFound"),
         ("checks.py", "points=2", "points=two", 2, "of checks.py: NameError"),
         ("checks.py", '    "50_counting"', '    "51_counting"', 2, 'must be named "50_counting"'),
     ],
@@ -57,6 +64,8 @@ def test_verify_names_a_fault(tmp_path, monkeypatch, capsys, file, old, new, sta
         path.write_text(path.read_text().replace(*edit))
     assert cli.main(["verify"]) == status
     assert cause in "".join(capsys.readouterr())
+    if "raised" in cause:
+        assert cli.main(["release"]) == 2 and not Path("dist").exists()
     assert all_lessons()[-1].name == "18_final"
 
 
