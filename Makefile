@@ -61,7 +61,8 @@ sample-class: $(READY) ## Write example submissions to build/sample-class/
 	"$(PYTHON)" -m autograder sample-class
 
 grade: $(READY) ## Grade [SUBMISSIONS=folder or zip] [OUT=folder] [ROSTER=csv] [LESSON=02]
-	"$(PYTHON)" -m autograder grade $(course) $(call named,OUT,--out=) $(call named,ROSTER,--roster=) \
+	"$(PYTHON)" -m autograder grade $(if $(filter 1 yes true,$(UNCONFINED)),--unconfined) \
+		$(course) $(call named,OUT,--out=) $(call named,ROSTER,--roster=) \
 		$(call named,LAYOUT,--layout=) $(call named,ASSIGNMENT,--assignment=) \
 		$(call named,LESSON,--lesson=) $(call named,SUBMISSIONS,-- )
 

@@ -1,56 +1,70 @@
-"""Marks one batch's hand-ins, a few students at a time, and decides what each one changes."""
+"""Marks one batch's hand-ins, a few students at a time, and adds them to the students' facts."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from autograder.catalogue import Course, LessonInfo
 from autograder.errors import GradingError
 from autograder.intake.cells import CodeCell, code_cells
-from autograder.intake.choice import Choice, choose
+from autograder.intake.choice import Choice, choose, work_digest
 from autograder.intake.layout import Handin
 from autograder.intake.recognise import Problem, examine
 from autograder.intake.times import time_of
-from autograder.marking.marker import Marker
+from autograder.marking.marker import MarkedNotebook, Marker
 from autograder.marking.marks import Marked
 from autograder.marking.scope import Scope
-from autograder.results.notebooks import write_for_formgrader
+from autograder.policy import history
+from autograder.policy.history import Kept, counted_work
+from autograder.results.notebooks import notebook_for_formgrader
 from autograder.store.folder import Folder
-from autograder.store.ledger import Ledger
-from autograder.store.records import Mark, Student, Work
+from autograder.store.records import Mark, Notice, Student, Work, digest
+from autograder.store.upgrade import is_digest_from_1
 
 _AHEAD = 8  # students read ahead for each worker, so that one endless loop idles no core
 _MAX_CAUSES = 5
 
 
 @dataclass
-class _Started:
+class _Delivery:
+    """All the files of one student in this batch."""
+
     student: Student
     handin: Handin
     problems: list[Problem]
-    choices: dict[str, Choice]
-    marking: dict[str, "Future[dict[str, Marked]]"]
+    choices: dict[str, Choice] = field(default_factory=dict)  # by lesson
+    digests: dict[str, str] = field(default_factory=dict)
+    marking: dict[str, "Future[MarkedNotebook]"] = field(default_factory=dict)
+    notices: list[Notice] = field(default_factory=list)
+
+    @property
+    def id(self) -> str:
+        return digest(str(sorted((str(file.path), file.size) for file in self.handin.files)))[:16]
+
+    def tell(self, text: str, version: str = "") -> None:
+        """Tell the instructor and the student."""
+        self.notices.append(Notice(text, self.id, version or self.id, tell_student=True))
 
 
 @dataclass
 class BatchRun:
     course: Course
     folder: Folder
-    ledger: Ledger
     marker: Marker
     scope: Scope
     source: str  # the batch's path
     run: int
     replace: bool
-    moodle_lessons: list[str]  # those whose Moodle assignment this batch is
+    # The students who handed in an earlier lesson again without changing it, by lesson.
+    unchanged_strays: dict[str, list[str]] = field(default_factory=dict)
 
     def mark(
         self, handins: list[tuple[Student, Handin]], workers: int
     ) -> Generator[Student, None, None]:
-        """Yield each student once their marks are stored."""
+        """Yield each student once their work has been added to their history."""
         pool = ThreadPoolExecutor(workers)
-        waiting: deque[_Started] = deque()
+        waiting: deque[_Delivery] = deque()
         try:
             for student, handin in handins:
                 waiting.append(self._start(student, handin, pool.submit))
@@ -63,119 +77,222 @@ class BatchRun:
 
     def withdraw(self, student: Student) -> None:
         """For --replace: work that came from this path, and is no longer there, is missing."""
-        for name in self.scope.main:
-            if (work := student.lessons.get(name)) and work.batch == self.source:
-                self._store(student, name, Work.missing(self.course[name]))
-        self.folder.save(student)
+        for name in self.scope.lessons:
+            if (work := _counted(student, name)) and work.batch == self.source:
+                self._add(student, name, Work.missing(self.course[name]), MarkedNotebook({}))
 
-    def _start(self, student: Student, handin: Handin, submit: Callable[..., Future]) -> _Started:
+    def _start(self, student: Student, handin: Handin, submit: Callable[..., Future]) -> _Delivery:
         contents = examine(handin.files, self.course)
-        started = _Started(student, handin, contents.problems, {}, {})
+        delivery = _Delivery(student, handin, contents.problems)
         for name in (name for name in self.course if name in contents.copies):
-            choice = started.choices[name] = choose(contents.copies[name], self.course[name])
-            wanted = name in self.scope.named or not self.scope.named
-            if wanted and (choice.attempts or name in self.scope.due):
+            lesson = self.course[name]
+            choice = delivery.choices[name] = choose(contents.copies[name], lesson)
+            delivery.digests[name] = work_digest(choice.copy, lesson, contents)
+            if self._is_to_be_marked(delivery, name):
                 files = contents.files_beside(choice.copy)
-                started.marking[name] = submit(self._mark, choice, self.course[name], files)
-        return started
+                delivery.marking[name] = submit(self._mark, choice, lesson, files)
+        return delivery
 
-    def _mark(self, choice: Choice, lesson: LessonInfo, files: dict[str, str]) -> dict[str, Marked]:
+    def _is_to_be_marked(self, delivery: _Delivery, name: str) -> bool:
+        attempts = delivery.choices[name].attempts
+        if self._stays_forgotten(delivery, name) or (self.scope.named and not self._is_for(name)):
+            return False
+        if not self._is_stray(name):
+            return bool(attempts) or name in self.scope.counted
+        earlier = _counted(delivery.student, name)
+        is_regrade = earlier and earlier.is_stray and earlier.digest == delivery.digests[name]
+        return bool(attempts and (earlier is None or is_regrade))
+
+    def _stays_forgotten(self, delivery: _Delivery, name: str) -> bool:
+        works = delivery.student.history.get(name, [])
+        same = [work for work in works if work.digest == delivery.digests[name]]
+        return bool(same) and same[-1].forgotten and name not in self.scope.revived
+
+    def _is_for(self, lesson: str) -> bool:
+        return lesson in self.scope.lessons
+
+    def _is_stray(self, lesson: str) -> bool:
+        return self.scope.is_download and not self._is_for(lesson)
+
+    def _mark(self, choice: Choice, lesson: LessonInfo, files: dict[str, bytes]) -> MarkedNotebook:
         try:
             return self.marker.mark(choice.copy.notebook, lesson, files)
         except GradingError:
             raise
         except Exception as error:
-            return {item.id: Marked(Mark.our_fault(repr(error))) for item in lesson.exercises}
+            fault = Mark.our_fault(repr(error))
+            return MarkedNotebook({item.id: Marked(fault) for item in lesson.exercises})
 
-    def _finish(self, started: _Started) -> Student:
-        student, unexplained = started.student, list(started.problems)
-        student.told, student.seen_in = [], self.run
+    def _finish(self, delivery: _Delivery) -> Student:
+        student, unexplained = delivery.student, list(delivery.problems)
         for name in self.course:
-            causes = [problem for problem in started.problems if problem.lesson == name]
-            if name in started.marking:
-                self._take_notebook(started, name, causes)
-            elif name in self.scope.main or (causes and not self.scope.named):
-                causes = causes or [p for p in started.problems if p.lesson is None]
-                if not self._take_absence(student, name, causes):
-                    continue
+            causes = [problem for problem in delivery.problems if problem.lesson == name]
+            if name in delivery.marking:
+                self._take_notebook(delivery, name, causes)
+            elif self._is_absent(delivery, name, causes):
+                causes = causes or [each for each in delivery.problems if each.lesson is None]
+                self._take_absence(delivery, name, causes)
             else:
                 continue
             unexplained = [problem for problem in unexplained if problem not in causes]
-        student.told += [f"{problem}." for problem in unexplained[:_MAX_CAUSES]]
-        student.told += self._wrong_lessons(started)
-        student.attention = [*started.handin.attention, *student.told]
-        self.folder.save(student)
+        for problem in unexplained[:_MAX_CAUSES]:
+            delivery.tell(f"{problem}.")
+        for name in delivery.choices:
+            self._tell_of_another_lesson(delivery, name)
+        if delivery.handin.times:  # then the LMS has also said whose due time is their own
+            student.extensions |= dict.fromkeys(self.scope.lessons, delivery.handin.due)
+
+        # Reading the same files again replaces what was said about them. The rest stays.
+        earlier = [notice for notice in student.notices if notice.delivery != delivery.id]
+        about_identity = [Notice(text, delivery.id) for text in delivery.handin.attention]
+        student.notices = earlier + about_identity + delivery.notices
+        student.last_delivery, student.last_run = delivery.id, self.run
         return student
 
-    def _take_notebook(self, started: _Started, name: str, causes: list[Problem]) -> None:
-        student, handin, choice = started.student, started.handin, started.choices[name]
-        marked, file = started.marking[name].result(), str(choice.copy.file.path)
-        work = Work({id: each.mark for id, each in marked.items()}, file)
-        passed = any(mark.status == "passed" for mark in work.marks.values())
-        if not (passed or (choice.attempts and work.attempted)) and self._is_kept(student, name):
-            student.told.append(f"{file} is a blank {name}, so the earlier marks were kept.")
-            return
-        earlier, work.upload = student.lessons.get(name, Work({})), choice.copy.file.upload
-        if 0 < work.upload < earlier.upload and self._is_kept(student, name):
-            student.told.append(f"{file} is older than {earlier.file}, whose marks were kept.")
-            return
-        work.notes = [f"{file} was marked; {problem}." for problem in causes[:_MAX_CAUSES]]
-        work.attention = work.notes + [choice.note] * choice.contested
-        work.notes += filter(None, [choice.note, handin.group and f"The work of {handin.group}."])
-        work.handed_in = time_of(handin, choice.copy.file)
-        if handin.late:
-            work.attention.append("Canvas marks this as late. No penalty was applied.")
-        if name in self.moodle_lessons:
-            work.moodle_id = handin.moodle_id
-        cells = code_cells(choice.copy.notebook, self.course[name])
-        self._store(student, name, work, marked, [c for c in cells if c.role == "own"])
-
-    def _take_absence(self, student: Student, name: str, causes: list[Problem]) -> bool:
-        """For a lesson with no readable notebook. Returns whether `causes` have been told."""
-        cause = "; ".join(map(str, causes[:_MAX_CAUSES]))
-        if name not in self.scope.due:
+    def _is_absent(self, delivery: _Delivery, name: str, causes: list[Problem]) -> bool:
+        """Whether the student should have a readable notebook for this lesson, and has none."""
+        if name in delivery.choices or name not in self.scope.counted:
             return False
-        if self._is_kept(student, name):
-            student.told += [f"{cause}, so the earlier marks for {name} were kept."] * bool(causes)
-        elif causes:
-            marks = {
-                item.id: Mark("unreadable", f"{cause}.") for item in self.course[name].exercises
-            }
-            self._store(student, name, Work(marks, attention=[f"Unreadable: {cause}."]))
-        elif self.replace and name in student.lessons:
-            self._store(student, name, Work.missing(self.course[name]))
-        return True
+        was_meant = bool(causes) and not self.scope.named and not self.scope.is_download
+        return self._is_for(name) or was_meant
 
-    def _is_kept(self, student: Student, name: str) -> bool:
-        """Whether there is earlier work that only a real resubmission may replace."""
-        earlier = student.lessons.get(name)
-        return bool(earlier and earlier.attempted) and not (
-            self.replace and name in self.scope.main
+    def _take_notebook(self, delivery: _Delivery, name: str, causes: list[Problem]) -> None:
+        student, handin, choice = delivery.student, delivery.handin, delivery.choices[name]
+        marked, file = delivery.marking[name].result(), str(choice.copy.file.path)
+        problems = [f"{file} was marked; {problem}." for problem in causes[:_MAX_CAUSES]]
+        work = Work(
+            {id: each.mark for id, each in marked.exercises.items()},
+            file,
+            delivery.digests[name],
+            notes=list(problems),
+            attention=list(problems),
+            suspicions=marked.suspicions,
+            upload=choice.copy.file.upload,
+            handed_in=time_of(handin, choice.copy.file),
+            is_stray=self._is_stray(name),
         )
+        if choice.note:
+            work.notes.append(choice.note)
+        if choice.contested:
+            work.attention.append(choice.note)
+        if handin.group:
+            work.notes.append(f"The work of {handin.group}.")
+        if handin.late and not work.is_stray:
+            work.attention.append("Canvas marks this as late. No penalty was applied.")
+        if not choice.attempts and not any(m.status == "passed" for m in work.marks.values()):
+            # A scratch cell may have broken a starter, which is no attempt either.
+            work.marks = {id: _untouched(mark) for id, mark in work.marks.items()}
 
-    def _wrong_lessons(self, started: _Started) -> Iterator[str]:
-        scope, have = self.scope, started.student.lessons
-        lacks = [name for name in scope.main if name in scope.due and name not in started.choices]
-        lacks = [name for name in lacks if name not in have or not have[name].attempted]
-        for name, choice in started.choices.items():
-            what = f"{choice.copy.file.path} is {name}"
-            if lacks and name not in scope.main and (choice.attempts or len(started.choices) == 1):
-                fate = "It was marked as that." if name in started.marking else "It was not marked."
-                fate = "It does not count yet." if name not in scope.due else fate
-                yield f"Wrong lesson: {what}, and this hand-in was for {', '.join(lacks)}. {fate}"
-            elif choice.attempts and name in started.marking and name not in scope.due:
-                yield f"{what}, which the class has not been set. It does not count yet."
-            elif choice.attempts and name in scope.due and name not in have:
-                yield f"{what}, which was not marked: only {', '.join(scope.named)} was asked for."
+        earlier = _counted(student, name)
+        _upgrade_answer_digests(earlier, marked)
+        if self._is_forgotten_in_old_format(student, name, work):
+            delivery.marking.pop(name)
+            return
+        cells = code_cells(choice.copy.notebook, self.course[name])
+        kept = self._add(student, name, work, marked, cells)
+        if kept is Kept.EMPTY:
+            delivery.tell(f"{file} is a blank {name}, so the earlier marks were kept.")
+        elif kept is Kept.OLDER and earlier:
+            delivery.tell(f"{file} is older than {earlier.file}, whose marks were kept.")
 
-    def _store(
+    def _is_forgotten_in_old_format(self, student: Student, name: str, work: Work) -> bool:
+        """Such work has no digest, so it is recognised only once it has been marked."""
+        for old in student.history.get(name, []):
+            if old.forgotten and not old.digest and old.has_content_of(work):
+                old.digest = work.digest
+                return name not in self.scope.revived
+        return False
+
+    def _take_absence(self, delivery: _Delivery, name: str, causes: list[Problem]) -> None:
+        student, lesson = delivery.student, self.course[name]
+        cause = "; ".join(map(str, causes[:_MAX_CAUSES]))
+        if causes:
+            marks = {item.id: Mark("unreadable", f"{cause}.") for item in lesson.exercises}
+            work = Work(marks, attention=[f"Unreadable: {cause}."])
+            if self._add(student, name, work, MarkedNotebook({})):
+                delivery.tell(f"{cause}, so the earlier marks for {name} were kept.")
+        elif self.replace and _counted(student, name):
+            self._add(student, name, Work.missing(lesson), MarkedNotebook({}))
+
+    def _add(
         self,
         student: Student,
         name: str,
         work: Work,
-        marked: dict[str, Marked] | None = None,
-        own_cells: Sequence[CodeCell] = (),
-    ) -> None:
-        work.batch, marked = self.source, marked or {}
-        write_for_formgrader(self.folder, student, self.course[name], work, marked, own_cells)
-        self.ledger.record(student, name, work, {id: each.answer for id, each in marked.items()})
+        marked: MarkedNotebook,
+        cells: Sequence[CodeCell] = (),
+    ) -> Kept | None:
+        """Returns why earlier work still counts, if it does."""
+        works = student.history.setdefault(name, [])
+        kept = history.why_kept(counted_work(works), work)
+        if kept and self.replace and self._is_for(name):
+            work.forced, kept = True, None
+        work.batch, work.first_run, work.last_run = self.source, self.run, self.run
+        shown = notebook_for_formgrader(self.course[name], work, marked.exercises, cells)
+        work.notebook = self.folder.store_notebook(shown)
+        history.add(works, work)
+        return kept
+
+    def _tell_of_another_lesson(self, delivery: _Delivery, name: str) -> None:
+        """Say what became of a notebook that is not plainly the work that the batch is for."""
+        student, scope, choice = delivery.student, self.scope, delivery.choices[name]
+        what, version = f"{choice.copy.file.path} is {name}", delivery.digests[name]
+        earlier, was_marked = _counted(student, name), name in delivery.marking
+        if self._stays_forgotten(delivery, name):
+            if name in scope.counted:
+                text = f"{what}, which you have forgotten. `dp-grade forget --undo` brings it back."
+                delivery.notices.append(Notice(text, delivery.id, version))
+            return
+        lacking = [] if self._is_for(name) else self._lacking(delivery)
+        is_only_notebook = len(delivery.choices) == 1
+        if self._is_for(name) and name in scope.counted:
+            return
+        if not (choice.attempts or (lacking and is_only_notebook)):
+            return
+
+        if was_marked:
+            fate = "It was marked as that." if name in scope.counted else "It does not count yet."
+        elif earlier and scope.is_download:
+            fate = "It does not replace the earlier marks for that lesson."
+        else:
+            fate = "It was not marked."
+        if lacking:
+            intended = ", ".join(lacking)
+            delivery.tell(f"Wrong lesson: {what}, and this hand-in was for {intended}. {fate}")
+        elif scope.is_download and not was_marked and earlier and earlier.digest == version:
+            self.unchanged_strays.setdefault(name, []).append(student.key)
+        elif scope.is_download:
+            delivery.tell(f"{what}, which belongs to another assignment. {fate}", version)
+        elif was_marked and name not in scope.counted:
+            delivery.tell(f"{what}, which the class has not been set. {fate}", version)
+        elif name in scope.counted and not earlier:
+            asked = ", ".join(scope.named)
+            delivery.tell(f"{what}, which was not marked: only {asked} was asked for.", version)
+
+    def _lacking(self, delivery: _Delivery) -> list[str]:
+        """The batch's lessons on which the student has no work, from now or from before."""
+        lacking = []
+        for name in self.scope.lessons:
+            work = _counted(delivery.student, name)
+            has_work = name in delivery.choices or (work and work.attempted)
+            if name in self.scope.counted and not has_work:
+                lacking.append(name)
+        return lacking
+
+
+def _counted(student: Student, lesson: str) -> Work | None:
+    return counted_work(student.history.get(lesson, []))
+
+
+def _untouched(mark: Mark) -> Mark:
+    if mark.status in ("not_attempted", "grader_error"):
+        return mark
+    return Mark("not_attempted", "Not attempted: this is still the starter.", answer=mark.answer)
+
+
+def _upgrade_answer_digests(earlier: Work | None, marked: MarkedNotebook) -> None:
+    """Format 1 took other digests, which must not make an unchanged answer look new."""
+    for id, mark in earlier.marks.items() if earlier else ():
+        now = marked.exercises.get(id)
+        if now and is_digest_from_1(mark.answer, now.answer):
+            mark.answer = now.mark.answer

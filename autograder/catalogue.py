@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import os
+import site
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -76,6 +78,11 @@ class LessonInfo:
         """What it can add to the total."""
         return self.points * self.rules.weight
 
+    def is_called(self, word: str) -> bool:
+        """By its name, its slug or its number."""
+        names = self.name, f"{self.name}.ipynb", self.slug
+        return word in names or word.zfill(2) == self.name[:2]
+
     def sources(self, wanted: str) -> list[str]:
         """The text of each released cell with this role."""
         return [cell["source"] for cell in self.notebook["cells"] if role(cell) == wanted]
@@ -143,11 +150,7 @@ def select_lessons(course: Course, wanted: Iterable[str]) -> list[str]:
     """The names of the lessons given by name, slug or number, in course order."""
     chosen = set()
     for word in wanted:
-        found = [
-            name
-            for name, lesson in course.items()
-            if word in (name, f"{name}.ipynb", lesson.slug) or word.zfill(2) == name[:2]
-        ]
+        found = [name for name, lesson in course.items() if lesson.is_called(word)]
         if not found:
             raise GradingError(f"there is no lesson {word!r}; the lessons are {', '.join(course)}")
         chosen.update(found)
@@ -155,9 +158,13 @@ def select_lessons(course: Course, wanted: Iterable[str]) -> list[str]:
 
 
 def fingerprint() -> str:
-    """Changes with anything that could change a mark: the checks, the simulator, torch."""
+    """Changes with anything that could change a mark: the checks, the simulator, any package."""
     package = Path(dp_lessons.__file__).parent
     digest = hashlib.sha256(f"{sys.version} {version('torch')} {version('numpy')}".encode())
+    for entry in (*site.getsitepackages(), *os.environ.get("PYTHONPATH", "").split(os.pathsep)):
+        if entry and os.path.isdir(entry):
+            names = sorted(set(os.listdir(entry)) - {"__pycache__"})
+            digest.update(json.dumps(names).encode())
     for folder in (package, Path(__file__).parent, package.parent / "course" / "notebooks"):
         for path in sorted(folder.rglob("*")):
             if path.is_file() and "__pycache__" not in path.parts:

@@ -1,28 +1,33 @@
 """The `dp-grade` command. Each subcommand imports only what it needs: nbgrader is slow to load."""
 
 import argparse
+import contextlib
 import json
 import os
-import sys
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from autograder import upkeep
-from autograder.catalogue import describe_course, load_course, select_lessons
+from autograder.catalogue import LessonInfo, describe_course, load_course, select_lessons
+from autograder.config import Options
 from autograder.errors import GradingError
-from autograder.grading import Options, grade, report
+from autograder.gradescope import DEFAULT_MINUTES
+from autograder.grading import grade, report
 from autograder.intake.layout import LAYOUTS
 from autograder.opened import say
 from autograder.policy.applying import lessons_set, with_policy
 from autograder.policy.file import DEFAULT_FILE, Policy, read_policy
-from autograder.results import Results
+from autograder.policy.stored import last_used
+from autograder.results.compute import Facts, Results, compute_results
 from autograder.sandbox.jobs import Limits
 from autograder.store.folder import Folder
+from autograder.store.gradebook import Gradebook
+from autograder.terminal import show_batch, summarise
 
 SUBMISSIONS, GRADES = Path("submissions"), Path("grades")
 SAMPLE_CLASS, SAMPLE_GRADES = Path("build/sample-class"), Path("build/sample-grades")
+_TRIAL_LESSONS = 6
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -77,7 +82,10 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument(
             flag, type=_positive, default=default, help=f"{about} (default: {default})"
         )
-    sub.add_argument("--jobs", type=_positive, help="notebooks at a time (default: one a core)")
+    about = "notebooks at a time, if there is free memory for them (default: one a core)"
+    sub.add_argument("--jobs", type=_positive, help=about)
+    about = "grade even if this machine cannot confine the students' code"
+    sub.add_argument("--unconfined", action="store_true", help=about)
     sub.add_argument("--fresh", action="store_true", help="run unchanged notebooks again too")
     layouts = "; ".join(f"{name}: {about}" for name, about in LAYOUTS.items())
     sub.add_argument("--layout", choices=LAYOUTS, metavar="NAME", help=layouts)
@@ -89,14 +97,20 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("jupyter", nargs="*", help="options for Jupyter, after --")
     course(command("report", _report, None))
     forget, settle = command("forget", _forget, None), command("settle", _settle, None)
-    for sub in (forget, settle):
+    release_marks = command("release-marks", _release_marks, None)
+    for sub in (forget, settle, release_marks):
         lessons(sub, "all")
-        sub.add_argument("--student", action="append", default=[], help="may be repeated")
+        about = "a student's name in the results, or their id; may be repeated"
+        sub.add_argument("--student", action="append", default=[], help=about)
+    release_marks.add_argument("--undo", action="store_true", help="hold the marks again")
     forget.add_argument("--undo", action="store_true", help="bring back what was forgotten")
     settle.add_argument("items", nargs="*", metavar="ITEM", help="codes from the report")
     settle.add_argument("--all", action="store_true", help="everything on the list")
     command("restore", _restore, None)
-    lessons(course(command("gradescope", _gradescope, Path("dist/gradescope.zip"))))
+    sub = course(command("gradescope", _gradescope, Path("dist/gradescope.zip")))
+    lessons(sub)
+    about = "the autograder's time limit in Gradescope (default: %(default)s)"
+    sub.add_argument("--minutes", type=_positive, default=DEFAULT_MINUTES, help=about)
 
     sub = course(command("new-lesson", _new_lesson, Path("my_lessons")))
     sub.add_argument("name", type=_path, help="such as counting, or 52_counting")
@@ -118,16 +132,21 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _policy(args: argparse.Namespace) -> Policy | None:
+def _named_policy(args: argparse.Namespace) -> Policy | None:
+    """For a command on an output folder, which otherwise keeps the course file that it has."""
+    return read_policy(args.course) if args.course else None
+
+
+def _policy(args: argparse.Namespace) -> Policy:
     path = args.course or DEFAULT_FILE
-    return read_policy(path) if args.course or path.exists() else None
+    return read_policy(path) if args.course or path.exists() else Policy()
 
 
 def _release(args: argparse.Namespace) -> None:
     """Build the nbgrader course folder and the student bundle."""
     from autograder.release import release
 
-    policy = _policy(args) or Policy()
+    policy = _policy(args)
     if policy.own_folders:
         _require_sound_lessons(policy)
     release(args.out, args.bundle, policy)
@@ -156,43 +175,76 @@ def _sample_class(args: argparse.Namespace) -> None:
 
 def _grade(args: argparse.Namespace) -> int:
     """Mark submissions, and write tables, upload files, feedback and a report."""
-    path, out = args.path or SUBMISSIONS, args.out or GRADES
-    if args.path is None and not path.exists():
+    path, out, lessons = args.path or SUBMISSIONS, args.out or GRADES, args.lesson
+    policy = _named_policy(args)
+    is_a_trial = args.path is None and not path.exists()
+    if is_a_trial:
         # Made-up students must never land among real marks, whatever --out says.
         path, out = SAMPLE_CLASS, SAMPLE_GRADES
         say(f"There is no {SUBMISSIONS}/ folder, so the sample class is graded, into {out}.")
         _sample_class(argparse.Namespace(out=path))
-    limits = Limits(float(args.timeout), args.memory)
-    options = Options(args.roster, args.lesson, limits, args.jobs, args.fresh)
-    options = replace(options, layout=args.layout, replace=args.replace, assignment=args.assignment)
-    results = grade(path, out, replace(options, policy=_policy(args)))
-    print(f"Ran {results.ran} notebooks. Blank ones, and ones run before, need no run.")
-    for sheet, marks in results.lowered(results.term.runs):
-        _show(f"Lowered for {sheet.student.key}: {marks}.")
-    for sheet in (s for s in results.sheets if s.student.seen_in == results.term.runs):
-        for text in sheet.student.told:
-            _show(f"{sheet.student.key}: {text}")
-    for note in results.term.notes:
-        _show(note)
-    return _summarise(results, out)
+        lessons = lessons or _first_lessons(_policy(args))
+    options = Options(
+        roster=args.roster,
+        lessons=lessons,
+        limits=Limits(float(args.timeout), args.memory),
+        workers=args.jobs,
+        fresh=args.fresh,
+        layout=args.layout,
+        replace=args.replace,
+        assignment=args.assignment,
+        policy=policy,
+        may_run_unconfined=lambda: args.unconfined or _is_sample_class(path),
+    )
+    publication = grade(path, out, options)
+    show_batch(publication)
+    status = summarise(publication, out)
+    if is_a_trial and not args.lesson:
+        print(
+            f"Only the first lessons were graded. For all of them, which takes a few minutes, run "
+            f"`make grade SUBMISSIONS={path} OUT={out}`."
+        )
+    return status
+
+
+def _first_lessons(policy: Policy) -> list[str]:
+    """Lessons 00 to 05, or the first six of ours that the course file lists."""
+    course = load_course(describe_course())
+    listed = [name for name in course if _is_listed(course[name], policy)]
+    return (listed or list(course))[:_TRIAL_LESSONS]
+
+
+def _is_listed(lesson: LessonInfo, policy: Policy) -> bool:
+    return any(lesson.is_called(word) for word in policy.lessons)
+
+
+def _is_sample_class(path: Path) -> bool:
+    from autograder.course.sample_class import is_sample_class
+
+    return is_sample_class(path)
 
 
 def _formgrader(args: argparse.Namespace) -> int:
     """Open the gradebook in Formgrader, for manual marks and comments."""
-    from autograder.results.formgrader import serve
+    from autograder.formgrader.server import serve
 
     out = _graded_folder(args.out)
-    report(
-        out, _policy(args)
-    )  # refuses a damaged gradebook, and brings Formgrader's settings up to date
-    status = serve(out, args.jupyter)
-    return _summarise(report(out), out) or status
+    publication = report(out, _named_policy(args))
+    summarise(publication, out)
+    course, folder = publication.results.facts.course, Folder(out.resolve(), say)
+
+    def current_results() -> Results:
+        with contextlib.closing(Gradebook(folder.root / "gradebook.db")) as gradebook:
+            return compute_results(Facts(course, *folder.load(), gradebook.manual_marks()))
+
+    serve(out, current_results, args.jupyter)
+    return summarise(report(out), out)
 
 
 def _report(args: argparse.Namespace) -> int:
     """Write the results again, with the gradebook's manual marks."""
     out = _graded_folder(args.out)
-    return _summarise(report(out, _policy(args)), out)
+    return summarise(report(out, _named_policy(args)), out)
 
 
 def _forget(args: argparse.Namespace) -> int:
@@ -200,23 +252,31 @@ def _forget(args: argparse.Namespace) -> int:
     out = _graded_folder(args.out)
     results = upkeep.forget(out, args.lesson, args.student, args.undo)
     print("Brought back." if args.undo else "Forgotten. Add --undo to the command to go back.")
-    return _summarise(results, out)
+    return summarise(results, out)
 
 
 def _settle(args: argparse.Namespace) -> int:
-    """Take items that you have dealt with off the report's "Needs a person"."""
+    """Take falls and other items that you have dealt with off the report."""
     if not (args.items or args.lesson or args.student or args.all):
         raise GradingError(
             "say what to settle: codes from the report, --lesson, --student or --all"
         )
     out = _graded_folder(args.out)
-    return _summarise(upkeep.settle(out, args.items, args.lesson, args.student), out)
+    return summarise(upkeep.settle(out, args.items, args.lesson, args.student), out)
+
+
+def _release_marks(args: argparse.Namespace) -> int:
+    """Let the marks of a held notebook count, once you have read its code."""
+    if not args.student:
+        raise GradingError("say whose marks to release, with --student")
+    out = _graded_folder(args.out)
+    return summarise(upkeep.release_marks(out, args.student, args.lesson, args.undo), out)
 
 
 def _restore(args: argparse.Namespace) -> int:
     """Replace a damaged gradebook with the copy that the last command made."""
     out = _graded_folder(args.out)
-    return _summarise(upkeep.restore(out), out)
+    return summarise(upkeep.restore(out), out)
 
 
 def _gradescope(args: argparse.Namespace) -> None:
@@ -224,11 +284,11 @@ def _gradescope(args: argparse.Namespace) -> None:
     from autograder.course.gradescope import build_autograder
     from autograder.course.own_lessons import installed
 
-    policy = _policy(args) or Policy()
+    policy = _policy(args)
     with installed(policy.own_folders):
         course = with_policy(load_course(describe_course()), policy)
         names = lessons_set(course, args.lesson) if args.lesson else []
-        build_autograder(args.out, names, policy.text)
+        build_autograder(args.out, names, policy.text, args.minutes)
     print(f"Wrote {args.out}.")
 
 
@@ -236,7 +296,8 @@ def _new_lesson(args: argparse.Namespace) -> None:
     """Write a working lesson of your own, to edit."""
     from autograder.course.own_lessons import scaffold
 
-    file = args.course or DEFAULT_FILE
+    # A new course.toml beside the term's own course file would split the rules between two.
+    file = args.course or last_used(Folder(GRADES)).path or DEFAULT_FILE
     policy = read_policy(file) if file.exists() else None
     home = args.name.parent if len(args.name.parts) > 1 else args.out
     folder = scaffold(args.name.name, home)
@@ -258,7 +319,7 @@ def _verify(args: argparse.Namespace) -> int:
     from autograder.verify import verify
     from dp_lessons.lessons import all_lessons
 
-    policy = _policy(args) or Policy()
+    policy = _policy(args)
     with installed(args.folders or policy.own_folders) as own:
         course = load_course(describe_course())
         names = select_lessons(course if args.folders else with_policy(course, policy), args.lesson)
@@ -271,27 +332,3 @@ def _graded_folder(named: Path | None) -> Path:
         if Folder(out).graded:
             return out
     raise GradingError(f"nothing has been graded into {named or GRADES}")
-
-
-def _show(text: str) -> None:
-    """Names of students and files may hold characters that a terminal would obey."""
-    print("".join(character if character.isprintable() else " " for character in text))
-
-
-def _summarise(results: Results, out: Path) -> int:
-    for note in (*results.policy_notes, *results.upload_notes):
-        _show(note)
-    for name, count in sorted(results.uncounted.items()):
-        print(
-            f"{name} does not count, since only {count} of the class handed it in. To make it "
-            f"count, grade it with --lesson {name[:2]}."
-        )
-    names = ", ".join(lesson.name[:2] for lesson in results.lessons) or "none"
-    print(f"Students: {len(results.sheets)}. Lessons: {names}. Marks: {out / 'grades.csv'}")
-    print(f"Needing a person: {len(results.todo())}. See {out / 'report.html'}")
-    faults = sum(score.status == "grader_error" for _, _, score in results.scores())
-    if faults:
-        print(
-            f"The grader itself failed on {faults} exercises: they have no mark.", file=sys.stderr
-        )
-    return 1 if faults else 0

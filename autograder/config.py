@@ -1,6 +1,7 @@
 """What an instructor can set for one run of the grader."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -19,4 +20,10 @@ class Options:
     replace: bool = False  # absent, blank and unreadable files replace earlier work
     assignment: str | None = None  # the column of Canvas's export that the lesson goes into
     policy: Policy | None = None  # by default, the one that the output folder last had
-    handed_in: str = ""  # when everything was, for a batch of one student's
+    # Is asked only if this machine cannot confine the students' code.
+    may_run_unconfined: Callable[[], bool] = lambda: False
+    # For a batch of one student's, as on Gradescope:
+    handed_in: str = ""  # when everything was
+    due: str = ""  # the student's own due time
+    deadline: float = math.inf  # for grading, on the clock of `time.monotonic`
+    fit_memory: bool = False  # lower the limit to what is free

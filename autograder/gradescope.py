@@ -1,50 +1,74 @@
 """The autograder that Gradescope runs. `course.gradescope` builds the zip file that holds it."""
 
+import argparse
 import json
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from autograder.config import Options
 from autograder.errors import LessonAbsent
-from autograder.grading import Options, grade
+from autograder.grading import grade
 from autograder.policy.applying import students_called
 from autograder.policy.file import DEFAULT_FILE, Policy, read_policy
 from autograder.results.lms.gradescope import as_gradescope, refusal
+from autograder.sandbox.jobs import Limits
 from autograder.store.records import Person, Student
 
+DEFAULT_MINUTES = 10  # Gradescope's own. Past that time, the whole submission gets 0.
+_MARGIN = 0.1  # of that time, to start and to write the results
+# A cell's share of that time. On Gradescope's half a core, an endless loop takes twice as long.
+_CELL_SHARE = 0.075
 
-def run_autograder(root: Path, lessons: Sequence[str]) -> None:
-    """Grade root/submission into root/results/results.json.
+
+def run_autograder(root: Path, lessons: Sequence[str], minutes: float = DEFAULT_MINUTES) -> None:
+    """Grade root/submission into root/results/results.json, within Gradescope's limits.
 
     A fault of ours writes no file, so that Gradescope reports a failed autograder and not a zero.
     """
+    about = root / "submission_metadata.json"
+    metadata = json.loads(about.read_bytes()) if about.exists() else {}
+    seconds = 60 * minutes
+    options = Options(
+        lessons=lessons,
+        limits=Limits(seconds=min(Limits.seconds, _CELL_SHARE * seconds)),
+        layout="folders",
+        policy=_policy(root / "source" / DEFAULT_FILE, metadata.get("users", [])),
+        may_run_unconfined=lambda: True,  # the container holds only this upload, and is discarded
+        handed_in=metadata.get("created_at", ""),
+        due=_extension(metadata),
+        deadline=time.monotonic() + (1 - _MARGIN) * seconds,
+        fit_memory=True,
+    )
     with tempfile.TemporaryDirectory() as scratch:
         (Path(scratch) / "in").mkdir()
         (Path(scratch) / "in" / "student").symlink_to((root / "submission").resolve())
-        about = root / "submission_metadata.json"
-        metadata = json.loads(about.read_bytes()) if about.exists() else {}
-        options = Options(
-            lessons=lessons,
-            layout="folders",
-            policy=_policy(root / "source" / DEFAULT_FILE, metadata.get("users", [])),
-            handed_in=metadata.get("created_at", ""),
-        )
         try:
-            results = grade(Path(scratch) / "in", Path(scratch) / "out", options)
+            results = grade(Path(scratch) / "in", Path(scratch) / "out", options).results
         except LessonAbsent as absent:
             outcome = refusal(
                 f"this assignment is {absent.lesson}. Your upload holds {absent.held}"
             )
         else:
-            if faults := [
-                s.attention for _, _, s in results.scores() if s.status == "grader_error"
-            ]:
-                sys.exit(faults[0])
+            for _, _, score in results.scores():
+                if score.status == "grader_error":
+                    sys.exit(score.mark.attention)
             outcome = as_gradescope(results)
     (root / "results").mkdir(exist_ok=True)
     (root / "results" / "results.json").write_text(json.dumps(outcome, indent=1))
+
+
+def _extension(metadata: dict[str, Any]) -> str:
+    """The latest due time that Gradescope has granted one of the uploaders, if it has."""
+    usual = (metadata.get("assignment") or {}).get("due_date")
+    own = [(user.get("assignment") or {}).get("due_date") for user in metadata.get("users", [])]
+    times = [datetime.fromisoformat(written) for written in own if written]
+    granted = [each for each in times if not usual or each > datetime.fromisoformat(usual)]
+    return max(granted).isoformat() if granted else ""
 
 
 def _policy(path: Path, users: list[dict[str, Any]]) -> Policy:
@@ -67,4 +91,9 @@ def _policy(path: Path, users: list[dict[str, Any]]) -> Policy:
 
 
 if __name__ == "__main__":
-    run_autograder(Path(sys.argv[1]), sys.argv[2:])
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--minutes", type=float, default=DEFAULT_MINUTES)
+    parser.add_argument("root", type=Path)
+    parser.add_argument("lessons", nargs="*")
+    args = parser.parse_args()
+    run_autograder(args.root, args.lessons, args.minutes)

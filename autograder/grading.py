@@ -3,7 +3,6 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,30 +12,33 @@ from autograder.batch import BatchRun
 from autograder.config import Options
 from autograder.errors import GradingError
 from autograder.intake.choice import holdings
-from autograder.intake.enrolment import enrol
+from autograder.intake.enrolment import Enrolment, enrol
 from autograder.intake.entries import by_top_level, listed
 from autograder.intake.groups import check_worksheet, share_group_work
 from autograder.intake.layout import LAYOUTS, Batch, find_students
 from autograder.intake.roster import Roster, read_roster
 from autograder.intake.times import note_times
+from autograder.marking import canvas_columns
+from autograder.marking.assignments import Download, attach_worksheet, find_assignment
 from autograder.marking.marker import Marker
-from autograder.marking.scope import decide_scope
-from autograder.opened import Opened, graded_folder, opened, sandbox_for, say
+from autograder.marking.scope import BatchContents, Scope, decide_scope, require_held
+from autograder.opened import GradingSession, opened, reopened, say
 from autograder.policy.applying import lessons_set, with_students
 from autograder.policy.file import Policy
-from autograder.policy.stored import policy_for
-from autograder.results import Results
-from autograder.results.lms import begin_uploads, remember_lms
-from autograder.sandbox.host import Sandbox, gpu_mode
+from autograder.results.publishing import Publication
+from autograder.sandbox import memory
+from autograder.sandbox.host import describe_gaps, gpu_mode, refuse_gaps
+from autograder.sandbox.jobs import MEGABYTE, Limits
 from autograder.store.folder import Folder
-from autograder.store.ledger import Ledger
-from autograder.store.records import Person
+from autograder.store.records import Lms, Person
+from dp_lessons.render.wording import count, some_of
 
-__all__ = ["Options", "grade", "report"]
+_WARM_PROCESS = 400 * MEGABYTE  # what it takes besides the libraries' own pages, rounded up
+_LEAST_MEGABYTES = 128
 
 
-def grade(path: Path, out: Path, options: Options | None = None) -> Results:
-    """Mark everything under `path`, add it to what `out` holds, and write the results."""
+def grade(path: Path, out: Path, options: Options | None = None) -> Publication:
+    """Mark everything under `path`, add it to the facts that `out` holds, and publish."""
     options = options or Options()
     if not path.exists():
         raise GradingError(f"{path} does not exist")
@@ -48,88 +50,155 @@ def grade(path: Path, out: Path, options: Options | None = None) -> Results:
             raise GradingError(f"{path} holds no student's folder or notebook")
         folder = Folder(out, say)
         cleanup.enter_context(folder.locked())
-        private = [path, out, *filter(None, [options.roster])]
-        policy = policy_for(folder, options.policy, say)
-        sandbox = cleanup.enter_context(sandbox_for(policy, private))
-        state = cleanup.enter_context(opened(folder, sandbox, policy, options.fresh))
-        people = [*(roster.people if roster else []), *(s.person for s in state.students)]
-        people += [Person(login=handle) for s in state.students for handle in s.handles]
-        batch = find_students(path, entries, state.course, cleanup, people, options.layout)
+        private = [path, *filter(None, [options.roster])]
+        session = cleanup.enter_context(opened(folder, options.policy, private, options.fresh))
+
+        people = _known_people(session, roster)
+        batch = find_students(path, entries, session.course, cleanup, people, options.layout)
         if not batch.handins:
             raise GradingError(f"{path} holds no student's folder or notebook")
         share_group_work(batch, roster, layout_named=options.layout is not None)
-        return _grade_batch(state, sandbox, batch, str(path.resolve()), roster, options)
+        roster = check_worksheet(batch, roster)
+        enrolment = _enrol(session, batch, roster, options)
+        scope = _place_in_the_term(session, batch, enrolment, roster, options)
+        ran = _mark(session, enrolment, scope, str(path.resolve()), options)
+
+        # Nothing has been stored so far but the cache, so a refusal has changed nothing.
+        for student in enrolment.dropped:
+            folder.delete(student)
+        publication = session.publish()
+        publication.ran = ran
+        return publication
 
 
-def report(out: Path, policy: Policy | None = None) -> Results:
+def report(out: Path, policy: Policy | None = None) -> Publication:
     """Write the results again with the gradebook's manual marks. No student code runs."""
-    with reopened(out, policy) as state:
-        return state.publish()
+    with reopened(out, policy) as session:
+        return session.publish()
 
 
-@contextlib.contextmanager
-def reopened(out: Path, policy: Policy | None = None) -> Iterator[Opened]:
-    folder = graded_folder(out)
-    policy = policy_for(folder, policy, say)
-    with (
-        folder.locked(),
-        sandbox_for(policy, [out]) as sandbox,
-        opened(folder, sandbox, policy) as state,
-    ):
-        yield state
+def _known_people(session: GradingSession, roster: Roster | None) -> list[Person]:
+    people = list(roster.people) if roster else []
+    people += [student.person for student in session.students]
+    return people + [Person(login=name) for each in session.students for name in each.handles]
 
 
-def _grade_batch(
-    state: Opened,
-    sandbox: Sandbox,
+def _enrol(
+    session: GradingSession, batch: Batch, roster: Roster | None, options: Options
+) -> Enrolment:
+    """Decide whose each hand-in is, and when it came."""
+    note_times(batch, roster)
+    if options.handed_in:
+        for handin in batch.handins:
+            handin.times, handin.due = {"": options.handed_in}, options.due
+    enrolment = enrol(batch.handins, roster, session.students, session.term.assignments)
+    if roster and not (roster.worksheet and roster.worksheet.is_anonymous):
+        for fault in with_students(session.course, enrolment.students)[1]:
+            raise GradingError(f"{fault}. Name one student of the roster, in {session.policy.path}")
+    session.students = enrolment.students
+    students = count(len(enrolment.handins), "student")
+    say(f"Layout: {batch.layout} ({LAYOUTS[batch.layout]}). {students}.")
+    return enrolment
+
+
+def _place_in_the_term(
+    session: GradingSession,
     batch: Batch,
-    source: str,
+    enrolment: Enrolment,
     roster: Roster | None,
     options: Options,
-) -> Results:
-    folder, course, run = state.folder, state.course, state.term.runs + 1
+) -> Scope:
+    """Decide which lessons the batch is for, and which assignment of an LMS it is."""
+    term, course = session.term, session.course
+    term.runs, term.notes, term.gpus = term.runs + 1, list(batch.notes), gpu_mode()
     named = lessons_set(course, options.lessons) if options.lessons else []
-    roster = check_worksheet(batch, roster)
-    note_times(batch, roster)
-    for handin in batch.handins if options.handed_in else ():
-        handin.times = {"": options.handed_in}
-    enrolment = enrol(batch.handins, roster, state.students)
-    if roster and (faults := with_students(course, enrolment.students)[1]):
-        raise GradingError(f"{faults[0]}. Name one student of the roster, in {state.policy.path}")
-    count = len(enrolment.handins)
-    say(f"Layout: {batch.layout} ({LAYOUTS[batch.layout]}). {count} student{'s' * (count != 1)}.")
     held = {key: holdings(handin.files, course) for key, handin in enrolment.handins.items()}
-    scope = decide_scope(held, enrolment.students, state.term.due, named, options.replace)
-    handins = [(s, enrolment.handins[s.key]) for s in enrolment.students if s.key in held]
-    term = replace(state.term, due=scope.due, notes=list(batch.notes), gpus=gpu_mode())
-    moodle_lessons = remember_lms(term, roster, handins, scope.main, options)
+    contents = BatchContents(held, enrolment.students)
+    require_held(contents, named, term, options.replace)
 
-    # Nothing has been changed so far, and nothing is refused from here on.
-    state.term, state.students = term, enrolment.students
-    folder.save_term(term)
-    ledger = Ledger(folder, state.gradebook, course, run)
-    marker = Marker(sandbox, state.cache, options.limits)
-    marking = BatchRun(
-        course, folder, ledger, marker, scope, source, run, options.replace, moodle_lessons
+    worksheet = roster.table if roster and roster.worksheet else []
+    lessons_of_download = None
+    if batch.lms:
+        its_worksheet = worksheet if batch.lms == Lms.MOODLE else []
+        download = Download(batch.lms, contents, enrolment.handins, its_worksheet)
+        lessons_of_download = find_assignment(download, term, named, options.replace).lessons
+        lessons = ", ".join(lessons_of_download) or "no lesson so far"
+        say(f"This is the {batch.lms} assignment for {lessons}.")
+    scope = decide_scope(contents, named, term, lessons_of_download)
+    term.counted, term.latest = scope.counted, scope.lessons
+    term.forgotten = [name for name in term.forgotten if name not in scope.revived]
+    if worksheet and batch.lms != Lms.MOODLE:
+        attach_worksheet(Download(Lms.MOODLE, contents, {}, worksheet), term, scope.lessons)
+
+    if roster and not roster.worksheet:
+        canvas_columns.keep_export(term, roster.table)
+    if options.assignment is not None:
+        if len(scope.lessons) != 1 and not named:
+            raise GradingError("--assignment needs to know its lesson; name that with --lesson")
+        canvas_columns.name_column(term, scope.lessons, options.assignment)
+    canvas_columns.match_titles(term, course)
+    return scope
+
+
+def _mark(
+    session: GradingSession, enrolment: Enrolment, scope: Scope, source: str, options: Options
+) -> int:
+    """Add each student's work to their history. Returns how many notebooks had to be run."""
+    term, sandbox = session.term, session.sandbox
+
+    def decide_on(gaps: list[str]) -> None:
+        if not options.may_run_unconfined():
+            refuse_gaps(gaps)
+        say(f"{describe_gaps(gaps)} Grading all the same.")
+
+    sandbox.on_gaps, sandbox.deadline = decide_on, options.deadline
+    limits, workers = _fit_to_the_machine(options, is_warm=sandbox.gaps is not None)
+    marker = Marker(sandbox, session.cache, limits)
+    run = BatchRun(
+        session.course, session.folder, marker, scope, source, term.runs, options.replace
     )
-    for student in enrolment.dropped:
-        folder.delete(student)
-    for student, _ in handins:
-        student.forgotten = False
-    with contextlib.closing(marking.mark(handins, options.workers or _cores())) as marked:
+    students = {student.key: student for student in enrolment.students}
+    handins = [
+        (s, enrolment.handins[key]) for key, s in students.items() if key in enrolment.handins
+    ]
+    with contextlib.closing(run.mark(handins, workers)) as marked:
         interval = 0.1 if sys.stderr.isatty() else 10
-        for _ in tqdm(marked, "Grading", count, unit=" students", mininterval=interval, miniters=1):
-            pass
-    for student in (student for student in enrolment.students if student.key not in held):
-        if options.replace:
-            marking.withdraw(student)
-        folder.save(student)
+        progress = tqdm(
+            marked, "Grading", len(handins), unit=" students", mininterval=interval, miniters=1
+        )
+        for student in progress:
+            if student.forgotten:
+                term.notes.append(
+                    f"{student.key} has been forgotten, so this work is stored but does not count. "
+                    "`dp-grade forget --undo` brings them back."
+                )
+    if options.replace:
+        for key in students.keys() - enrolment.handins.keys():
+            run.withdraw(students[key])
+    for lesson, keys in run.unchanged_strays.items():
+        term.notes.append(
+            f"Unchanged work on {lesson} came too, from {some_of(keys)}. Its marks and its time "
+            "stay as they were."
+        )
+    if marker.ran:
+        term.gaps = sandbox.gaps or []
+    return marker.ran
 
-    begin_uploads(folder, term.runs)
-    term.runs, term.gaps = run, term.gaps if sandbox.gaps is None else sandbox.gaps
-    results = state.publish()
-    results.ran = marker.ran
-    return results
+
+def _fit_to_the_machine(options: Options, is_warm: bool) -> tuple[Limits, int]:
+    """The limits, and as many jobs at a time as there are cores and free memory for."""
+    limits = options.limits
+    free = (memory.available() - (0 if is_warm else _WARM_PROCESS)) // MEGABYTE
+    if options.fit_memory:
+        limits = replace(limits, megabytes=max(min(limits.megabytes, free), _LEAST_MEGABYTES))
+    wanted = options.workers or _cores()
+    workers = max(min(wanted, free // limits.megabytes), 1)
+    if workers < wanted and not options.fit_memory:
+        say(
+            f"Running {count(workers, 'notebook')} at a time, since {free:,} MB of memory are free "
+            f"and each may take {limits.megabytes:,} MB (--memory)."
+        )
+    return limits, workers
 
 
 def _cores() -> int:

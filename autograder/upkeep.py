@@ -1,84 +1,108 @@
-"""The commands that put an output folder right: `forget`, `settle` and `restore`."""
+"""The commands that record an instructor's decision: forget, settle, release-marks and restore."""
 
-import contextlib
 import difflib
 from collections.abc import Sequence
 from pathlib import Path
 
-from autograder.catalogue import fingerprint, select_lessons
+from autograder.catalogue import select_lessons
 from autograder.errors import GradingError
-from autograder.grading import reopened, report
-from autograder.opened import cached_course, graded_folder, sandbox_for, say
+from autograder.opened import graded_folder, opened, reopened, say
 from autograder.policy.applying import students_called
-from autograder.policy.stored import policy_for
-from autograder.results import Results
-from autograder.results.scores import collect
+from autograder.policy.history import counted_work
+from autograder.results.compute import compute_results
+from autograder.results.publishing import Publication
+from autograder.results.todo import Remedy, of_a_fall
 from autograder.store import backup
-from autograder.store.cache import Cache
-from autograder.store.gradebook import Gradebook
-from autograder.store.ledger import Ledger
-from autograder.store.records import Student
+from autograder.store.published import Published
+from autograder.store.records import Student, Term
 
 
 def forget(
     out: Path, lessons: Sequence[str] = (), students: Sequence[str] = (), undo: bool = False
-) -> Results:
+) -> Publication:
     """Take lessons, students, or those students' work on those lessons out of the results."""
     if not lessons and not students:
         raise GradingError("say what to forget, with --lesson, --student or both")
-    with reopened(out) as state:
-        names = select_lessons(state.course, lessons)
-        chosen = _students(state.students, students) or state.students
-        for name in names:
-            held = any(name in (s.forgotten_lessons if undo else s.lessons) for s in chosen)
-            if not held and (undo or students or name not in state.term.due):
-                raise GradingError(f"there is no {'forgotten ' * undo}work on {name} in {out}")
-        ledger = Ledger(state.folder, state.gradebook, state.course, state.term.runs)
-        for student in chosen:
-            student.forgotten = student.forgotten if lessons else not undo
-            (ledger.recall if undo else ledger.forget)(student, names or list(state.course))
-        if not students:
-            due = set(state.term.due)
-            state.term.due = sorted(due.union(names) if undo else due.difference(names))
-        return state.publish()
+    with reopened(out) as session:
+        term = session.term
+        chosen = _students(session.students, students)
+        if not lessons:
+            for student in chosen:
+                student.forgotten = not undo
+        for name in select_lessons(session.course, lessons):
+            works = [w for s in chosen or session.students for w in s.history.get(name, [])]
+            works = [work for work in works if work.forgotten == undo]
+            is_whole_lesson = not chosen and name in (term.forgotten if undo else term.counted)
+            if not works and not is_whole_lesson:
+                state = "forgotten work" if undo else "work"
+                raise GradingError(f"there is no {state} on {name} in {out}")
+            for work in works:
+                work.forgotten = not undo
+            if not chosen:
+                _set_forgotten(term, name, not undo)
+        return session.publish()
 
 
 def settle(
-    out: Path, items: Sequence[str] = (), lessons: Sequence[str] = (), students: Sequence[str] = ()
-) -> Results:
-    """Take what matches all that is given off "Needs a person". Points still pending stay on."""
-    with reopened(out) as state:
-        names = select_lessons(state.course, lessons)
-        keys = [student.key for student in _students(state.students, students)]
-        results = collect(state.course, state.students, state.gradebook, state.term)
+    out: Path, codes: Sequence[str] = (), lessons: Sequence[str] = (), students: Sequence[str] = ()
+) -> Publication:
+    """Take what matches all that is given off the list of what needs a person."""
+    with reopened(out) as session:
+        names = set(select_lessons(session.course, lessons))
+        keys = [student.key for student in _students(session.students, students)]
+        falls = [of_a_fall(change) for change in session.published.changes if change.is_fall]
         found = [
-            todo
-            for todo in results.todo() + results.todo(earlier=True)
-            if (not items or todo.code in items)
-            and (not names or todo.lesson in names)
-            and (not keys or todo.sheet.student.key in keys)
+            item
+            for item in falls + compute_results(session.facts).todo
+            if (not codes or item.code in codes)
+            and (not names or names.intersection(item.lessons))
+            and (not keys or item.student in keys)
         ]
-        if unknown := set(items) - {todo.code for todo in found}:
+        if unknown := set(codes) - {item.code for item in found}:
             raise GradingError(f"there is no item {', '.join(sorted(unknown))} in the report")
-        settled = [todo.digest for todo in found if not todo.pending]
+        settled = [item for item in found if codes or item.remedy == Remedy.SETTLE]
         say(f"Settled: {len(settled)}. Still waiting for a mark: {len(found) - len(settled)}.")
-        state.term.settled += settled
-        return state.publish()
+        session.term.settled += [item.digest for item in settled]
+        return session.publish()
 
 
-def restore(out: Path) -> Results:
+def release_marks(
+    out: Path, students: Sequence[str], lessons: Sequence[str] = (), undo: bool = False
+) -> Publication:
+    """Let the marks of held notebooks count. Other code from the same student is held again."""
+    with reopened(out) as session:
+        names = select_lessons(session.course, lessons) or list(session.course)
+        for student in _students(session.students, students):
+            works = (counted_work(student.history.get(name, [])) for name in names)
+            held = [work for work in works if work and work.suspicions and work.released == undo]
+            if not held:
+                state = "released" if undo else "held"
+                raise GradingError(f"{student.key} has no such notebook that is {state}")
+            for work in held:
+                work.released = not undo
+        return session.publish()
+
+
+def restore(out: Path) -> Publication:
     """Go back to the gradebook's copy, and fill it in with the automatic scores."""
     folder = graded_folder(out)
-    policy = policy_for(folder, None, say)
-    with folder.locked(), sandbox_for(policy, [out]) as sandbox:
-        _, students = folder.load()
-        course = cached_course(Cache(folder, fingerprint()), sandbox, policy)
+    with folder.locked():
         say(backup.restore(folder))
-        with contextlib.closing(Gradebook(out / "gradebook.db")) as gradebook:
-            for student in students:
-                for name in (name for name in student.lessons if name in course):
-                    gradebook.record(student, course[name], student.lessons[name])
-    return report(out)
+        with opened(folder, None, [], is_restored=True) as session:
+            _forget_what_the_gradebook_was_told(session.published)
+            return session.publish()
+
+
+def _forget_what_the_gradebook_was_told(published: Published) -> None:
+    for lessons in published.scores.values():
+        for score in lessons.values():
+            score.in_gradebook = ""
+
+
+def _set_forgotten(term: Term, lesson: str, is_forgotten: bool) -> None:
+    term.counted = [name for name in term.counted if name != lesson]
+    term.forgotten = [name for name in term.forgotten if name != lesson]
+    (term.forgotten if is_forgotten else term.counted).append(lesson)
 
 
 def _students(known: list[Student], wanted: Sequence[str]) -> list[Student]:

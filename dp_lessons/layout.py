@@ -20,7 +20,7 @@ FOR_STUDENTS = (
 # What Gradescope gets of `autograder` besides. It includes the hidden cases, and no answer.
 FOR_GRADING = (
     *("intake", "marking", "results", "sandbox", "store", "__init__", "batch", "catalogue"),
-    *("config", "errors", "gradescope", "grading", "hidden", "opened", "policy"),
+    *("config", "errors", "gradescope", "grading", "hidden", "opened", "policy", "forgery"),
 )
 ALLOWED = {"dp_lessons": FOR_STUDENTS, "autograder": FOR_GRADING}
 

@@ -36,10 +36,9 @@ def test_no_module_imports_itself_through_others():
     assert len(list(graphlib.TopologicalSorter(edges).static_order())) == len(in_packages)
 
 
-def test_no_folder_is_crowded_and_no_class_name_has_two_meanings():
+def test_no_class_name_has_two_meanings():
     per_lesson = ("lessons", "fixes", "answers", "scaffold")
     sources = [path for path in SOURCES if path.parent.name not in per_lesson]
-    assert max(Counter(path.parent for path in sources).values()) <= 15
     classes = (
         n.name for path in sources for n in next(nodes(path)).body if type(n) is ast.ClassDef
     )

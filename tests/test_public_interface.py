@@ -44,11 +44,6 @@ PARAMETERS = {
     "dp_lessons.diagnosis:Kind": "kind severity lesson title fix",
     "dp_lessons.tracing:Trace": "module devices dim replicas arguments members writes outputs "
     "failures marks output error",
-    "autograder.grading:grade": "path out options",
-    "autograder.grading:report": "out",
-    "autograder.grading:Options": "roster lessons limits workers fresh layout replace assignment",
-    "autograder.sandbox.jobs:Limits": "seconds megabytes processes",
-    "autograder.results:publish": "folder course students book",
     "autograder.hidden:require": "exercise_id answer",
 }
 NAMES = {
@@ -67,7 +62,6 @@ NAMES = {
     "autograder.course": "learner_notebook master_notebook source_folder",
     "autograder.errors": "GradingError",
     "autograder.release": "UseStarters",
-    "autograder.results": "Results",
     # What released notebooks import.
     "dp_lessons.lessons.capstone": "InheritedTagger recordings",
     "dp_lessons.lessons.final": "TinyTransformer sentences sound_step",
@@ -86,12 +80,13 @@ FLAGS = {
     "dp-grade release": "--out --bundle --course",
     "dp-grade sample-class": "--out",
     "dp-grade grade": "--out --roster --lesson --timeout --memory --jobs --fresh --layout "
-    "--replace --assignment --course",
+    "--replace --assignment --course --unconfined",
     "dp-grade formgrader": "--out",
     "dp-grade report": "--out --course",
-    "dp-grade gradescope": "--out --lesson --course",
+    "dp-grade gradescope": "--out --lesson --course --minutes",
     "dp-grade forget": "--out --lesson --student --undo",
     "dp-grade settle": "--out --lesson --student --all",
+    "dp-grade release-marks": "--out --lesson --student --undo",
     "dp-grade restore": "--out",
     "dp-grade new-lesson": "--out --course",
     "dp-grade verify": "--course --lesson --times",

@@ -33,19 +33,20 @@ _RUN = """\
 set -euo pipefail
 root=${{AUTOGRADER_ROOT:-/autograder}}
 python=${{AUTOGRADER_PYTHON:-$root/venv/bin/python}}
-PYTHONPATH="$root/source" exec "$python" -P -m autograder.gradescope "$root" {lessons}
+PYTHONPATH="$root/source" exec "$python" -P -m autograder.gradescope \\
+    --minutes {minutes} "$root" {lessons}
 """
 
 
-def build_autograder(zip_path: Path, lessons: Sequence[str], policy: str = "") -> None:
+def build_autograder(zip_path: Path, lessons: Sequence[str], policy: str, minutes: int) -> None:
     """With no `lessons`, the autograder marks whichever the student hands in.
 
-    `policy` is the text of a course file.
+    `policy` is the text of a course file, and `minutes` is the time limit set in Gradescope.
     """
     pins = "".join(f"{name}=={version(name).partition('+')[0]}\n" for name in _REQUIRED)
     scripts = {
         "setup.sh": _SETUP.format(python=f"{sys.version_info.major}.{sys.version_info.minor}"),
-        "run_autograder": _RUN.format(lessons=shlex.join(lessons)),
+        "run_autograder": _RUN.format(lessons=shlex.join(lessons), minutes=minutes),
     }
     zip_path.parent.mkdir(parents=True, exist_ok=True)
     with zipfile.ZipFile(zip_path, "w", zipfile.ZIP_DEFLATED) as archive:

@@ -27,6 +27,11 @@ class CodeCell:
     exercise: str | None = None
     run_number: int | None = None
 
+    @property
+    def is_theirs(self) -> bool:
+        """Whether the student wrote or edited it."""
+        return self.role in ("answer", "text", "own")
+
     def is_about(self, exercise: ExerciseInfo) -> bool:
         """Whether the student wrote this as an answer to the exercise, or with its name in it."""
         if self.role == "own":

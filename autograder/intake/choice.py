@@ -4,9 +4,11 @@ import re
 from dataclasses import dataclass, field
 
 from autograder.catalogue import Course, LessonInfo
-from autograder.intake.cells import attempts
+from autograder.intake.cells import attempts, code_cells, written_answer
 from autograder.intake.files import File
-from autograder.intake.recognise import Copy, Problem, examine
+from autograder.intake.helpers import named_files
+from autograder.intake.recognise import Contents, Copy, Problem, examine
+from autograder.store.records import answer_digest, digest
 
 
 @dataclass(frozen=True)
@@ -24,15 +26,31 @@ class Holdings:
     attempted: set[str] = field(default_factory=set)
     blank: set[str] = field(default_factory=set)
     problems: list[Problem] = field(default_factory=list)
+    digests: dict[str, str] = field(default_factory=dict)  # of the work on each lesson
+    uploads: set[str] = field(default_factory=set)  # of Canvas: each as "number lesson"
 
 
 def holdings(files: list[File], course: Course) -> Holdings:
     contents = examine(files, course)
     found = Holdings(problems=contents.problems[:5])
     for name, copies in contents.copies.items():
-        worked = any(attempts(copy.notebook, course[name]) for copy in copies)
-        (found.attempted if worked else found.blank).add(name)
+        choice = choose(copies, course[name])
+        (found.attempted if choice.attempts else found.blank).add(name)
+        found.digests[name] = work_digest(choice.copy, course[name], contents)
+        found.uploads |= {f"{copy.file.upload} {name}" for copy in copies if copy.file.upload}
     return found
+
+
+def work_digest(copy: Copy, lesson: LessonInfo, contents: Contents) -> str:
+    """Identifies work by what the student wrote. File names and saved outputs play no part."""
+    cells = code_cells(copy.notebook, lesson)
+    parts = [answer_digest([cell.source]) for cell in cells if cell.is_theirs]
+    for item in lesson.exercises:
+        if item.written:
+            parts.append(answer_digest([written_answer(copy.notebook, lesson, item) or ""]))
+    for data in named_files(cells, contents.files_beside(copy)).values():
+        parts.append(answer_digest([data.decode("latin-1")]))
+    return digest(" ".join(parts))
 
 
 def choose(copies: list[Copy], lesson: LessonInfo) -> Choice:

@@ -2,12 +2,13 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 
 from autograder.intake.layout import Handin
-from autograder.intake.roster import Roster, name_words, plain
-from autograder.store.records import Person, Student
+from autograder.intake.roster import Roster
+from autograder.intake.words import name_words, plain
+from autograder.store.records import Assignment, Person, Student
 
 
 @dataclass
@@ -17,24 +18,37 @@ class Enrolment:
     dropped: list[Student]  # known only from an earlier roster, and not on this one
 
 
-def enrol(handins: list[Handin], roster: Roster | None, known: list[Student]) -> Enrolment:
+def enrol(
+    handins: list[Handin],
+    roster: Roster | None,
+    known: list[Student],
+    assignments: Sequence[Assignment] = (),
+) -> Enrolment:
     """A student keeps the key of their first run, whatever roster or layout comes later."""
+    by_key = {student.key: student for student in known}
+    participants = {
+        number: by_key[key]
+        for assignment in assignments
+        for key, number in assignment.participants.items()
+        if key in by_key
+    }
+    _reveal_identities(handins, participants)
     awaited = [student.person for student in known if not student.handles]
     matches = _match(handins, roster.people if roster else awaited)
-    _keep_namesakes(handins, matches, known)
+    _keep_namesakes(handins, matches, known, participants)
     register = _Register(known)
-    by_key: dict[str, Handin] = {}
+    handins_by_key: dict[str, Handin] = {}
     for handin, listed in zip(handins, matches, strict=True):
         student = register.place(handin, listed)
         if roster and not listed:
             handin.attention.append(_unlisted(handin, roster))
-        if (first := by_key.setdefault(student.key, handin)) is not handin:
+        if (first := handins_by_key.setdefault(student.key, handin)) is not handin:
             first.files += handin.files
 
     if roster:
         present = set(matches)
         absent = [person for person in roster.people if person not in present]
-        earlier = [_as_handin(s) for s in known if s.handles and s.key not in by_key]
+        earlier = [_as_handin(s) for s in known if s.handles and s.key not in handins_by_key]
         handins_of = dict(zip(_match(earlier, absent), earlier, strict=True))
         for person in absent:
             register.place(handins_of.get(person), person)
@@ -44,7 +58,7 @@ def enrol(handins: list[Handin], roster: Roster | None, known: list[Student]) ->
         stays = roster is None or student.handles or student.key in register.listed_as
         stays = stays or student.forgotten
         (kept if stays else dropped).append(student)
-    return Enrolment(kept, by_key, dropped)
+    return Enrolment(kept, handins_by_key, dropped)
 
 
 def _unlisted(handin: Handin, roster: Roster) -> str:
@@ -55,7 +69,20 @@ def _unlisted(handin: Handin, roster: Roster) -> str:
     return "Is not on the roster."
 
 
-def _keep_namesakes(handins: list[Handin], rows: list[Person | None], known: list[Student]) -> None:
+def _reveal_identities(handins: list[Handin], participants: dict[str, Student]) -> None:
+    """Once Moodle shows the names, a hand-in is still that of the same "Participant 7"."""
+    for handin in handins:
+        student = participants.get(handin.moodle_id)
+        if student and student.person.name.endswith(f" {handin.moodle_id}"):
+            handin.handle = student.handles[0]
+
+
+def _keep_namesakes(
+    handins: list[Handin],
+    rows: list[Person | None],
+    known: list[Student],
+    participants: dict[str, Student],
+) -> None:
     """Moodle renumbers participants each week, which must not make new students of namesakes."""
     addresses = {student.person.email for student in known} - {""}
     namesakes = defaultdict(list)
@@ -67,7 +94,7 @@ def _keep_namesakes(handins: list[Handin], rows: list[Person | None], known: lis
         if len(group) < 2 and len(pool) < 2:
             continue
         pool = [s for s in pool if not (s.person.email and all(row for _, row in group))]
-        numbers = {work.moodle_id: s for s in pool for work in s.lessons.values()}
+        numbers = {number: s for number, s in participants.items() if s in pool}
         taken = [numbers.get(handin.moodle_id) for handin, _ in group]
         free = (student for student in pool if student not in taken)
         for (handin, row), sure in zip(group, taken, strict=True):
@@ -100,7 +127,7 @@ class _Register:
         named, numbered = self._with_handle(handin, person), [*map(self._by_id.get, _ids(person))]
         if named and handin and any(numbered) and not _ids(named.person):
             # An earlier run could not match this name, and made a second student of it.
-            if named.lessons:
+            if named.history and not named.forgotten:
                 handin.attention.append(
                     f"Was earlier taken for another student, {named.key}. Once that work is graded "
                     "again, take them out with `dp-grade forget --student`."

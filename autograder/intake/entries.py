@@ -9,7 +9,7 @@ from autograder.catalogue import Course
 from autograder.errors import GradingError
 from autograder.intake.files import CLASS_ARCHIVE, File, Unreadable, in_archive, in_folder, on_disk
 from autograder.intake.recognise import may_be_a_lesson
-from autograder.intake.roster import plain
+from autograder.intake.words import plain
 from autograder.store.records import Person
 
 Entries = dict[str, list[File]]  # by top-level name
@@ -65,6 +65,10 @@ class Names:
 
     def __contains__(self, name: str) -> bool:
         return plain(name) in self._known
+
+    def is_anonymous(self, name: str, participant: str) -> bool:
+        """Whether a Moodle folder's name is only the word before a participant's number."""
+        return name == "Participant" or (bool(participant) and name + participant in self)
 
     def stem(self, name: str) -> str:
         return _ENDING.sub("", name) or name

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from autograder.errors import GradingError
 from autograder.intake.layout import Batch, Handin
-from autograder.intake.roster import Roster, name_words, plain
+from autograder.intake.roster import Roster
+from autograder.intake.words import name_words, plain
 from autograder.store.records import Person
 
 
@@ -40,14 +41,14 @@ def _is_participant(handin: Handin, roster: Roster) -> bool:
     for person, row in roster.rows.items():
         if handin.moodle_id and person.moodle_id == handin.moodle_id:
             mine, listed = set(name_words(handin.name)), set(name_words(person.name))
-            blind = plain(row[0]) == plain(handin.name + handin.moodle_id)
+            blind = plain(row[0]) in (plain(handin.name), plain(handin.name + handin.moodle_id))
             return mine <= listed or plain(handin.name).endswith(plain(person.name)) or blind
     return False
 
 
 def _moodle(handin: Handin, roster: Roster) -> list[Handin]:
     """The worksheet's headings are translated, so a group is found by its name, in any column."""
-    if not handin.moodle_id or _is_participant(handin, roster):
+    if not handin.is_from_lms or _is_participant(handin, roster):
         return [handin]
     group = plain(handin.name)
     members = [p for p, row in roster.rows.items() if group in map(plain, row[2:]) and p.moodle_id]
@@ -87,4 +88,13 @@ def _member(handin: Handin, person: Person, group: str) -> Handin:
     canvas_id = (person.canvas_id or person.id) if handin.canvas_id else ""
     handle = f"{plain(person.name)}_{canvas_id}" if canvas_id else person.name or person.handle
     files = list(handin.files)
-    return Handin(handle, person.name, canvas_id, person.moodle_id, handin.late, files, group)
+    return Handin(
+        handle,
+        person.name,
+        canvas_id,
+        person.moodle_id,
+        handin.late,
+        files,
+        group,
+        is_from_lms=True,
+    )

@@ -13,7 +13,7 @@ from autograder.intake.entries import Entries, Names, is_folder, is_work
 from autograder.intake.files import File
 from autograder.intake.lms_names import LmsName, canvas_names, moodle_name
 from autograder.intake.wrapping import unwrapped
-from autograder.store.records import Person
+from autograder.store.records import Lms, Person
 
 LAYOUTS = {
     "folders": "a folder, archive or notebook named after each student",
@@ -40,6 +40,8 @@ class Handin:
     group: str = ""
     attention: list[str] = field(default_factory=list)
     times: dict[str, str] = field(default_factory=dict)  # by folder, or "" for all
+    due: str = ""  # the LMS's own due time for this student, as it wrote it
+    is_from_lms: bool = False  # its name is one that an LMS gives
 
 
 @dataclass
@@ -47,6 +49,13 @@ class Batch:
     layout: str
     handins: list[Handin]
     notes: list[str] = field(default_factory=list)  # for the instructor
+
+    @property
+    def lms(self) -> Lms | None:
+        """The system that it is a download from, if any."""
+        if self.layout == "moodle":
+            return Lms.MOODLE
+        return Lms.CANVAS if self.layout.startswith("canvas") else None
 
 
 def find_students(
@@ -72,7 +81,8 @@ def find_students(
         if names.are_one_students(entries):
             return find_students(path, entries, course, cleanup, people, "single")
         is_nbgrader |= owner == "submitted" or (path / "submitted").is_dir()
-        named_layout, layout = None, _lms(entries, names) or "nbgrader" * is_nbgrader or "folders"
+        named_layout = None
+        layout = _lms(entries, names) or ("nbgrader" if is_nbgrader else "folders")
     else:
         named_layout = layout
 
@@ -120,11 +130,18 @@ def _from_lms(entries: Entries, layout: str, names: Names, settled: bool) -> dic
         raise GradingError(f"no file in the batch is named as in a {layout} download")
     handins = {}
     for top, name in found.items():
-        files = [replace(f, prefix=name.prefix, upload=name.upload) for f in entries[top] if f.open]
-        handins[top] = Handin(name.name, name.name, moodle_id=name.id, files=files)
         if layout != "moodle":
-            canvas_id = "" if name.anonymous else name.id
-            handins[top] = Handin(f"{name.name}_{name.id}", "", canvas_id, "", name.late, files)
+            handin = Handin(f"{name.name}_{name.id}", late=name.late)
+            handin.canvas_id = "" if name.anonymous else name.id
+        elif names.is_anonymous(name.name, name.id):
+            anonymous = f"{name.name} {name.id}"
+            handin = Handin(anonymous, anonymous, moodle_id=name.id)
+        else:
+            handin = Handin(name.name, name.name, moodle_id=name.id)
+        files = (file for file in entries[top] if file.open)
+        handin.files = [replace(file, prefix=name.prefix, upload=name.upload) for file in files]
+        handin.is_from_lms = True
+        handins[top] = handin
     return handins
 
 

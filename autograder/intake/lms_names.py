@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 
-_MOODLE = re.compile(r"(?P<name>.+?)_(?P<id>\d+)_assignsubmission_(?:[a-z]+_?)")
+_MOODLE = re.compile(r"(?P<name>.+?)(?:_(?P<id>\d+))?_assignsubmission_(?:[a-z]+_?)")
 # A look-ahead, so that every pair of numbers in a name is found.
 _CANVAS_FILE = re.compile(r"(?=(_(LATE_|late_)?([1-9]\d*)_([1-9]\d*)_).+\.\w+$)")
 _CANVAS_TEXT = re.compile(r"(.*?)_(LATE_)?(\d+)_(?:text|link)\.html")
@@ -23,8 +23,9 @@ class LmsName:
 
 
 def moodle_name(entry: str) -> LmsName | None:
+    """The folder of the default group has no number."""
     found = _MOODLE.match(entry)
-    return LmsName(found["name"], found["id"], found[0]) if found else None
+    return LmsName(found["name"], found["id"] or "", found[0]) if found else None
 
 
 def canvas_names(entries: Collection[str], known_ids: Collection[str]) -> dict[str, list[LmsName]]:

@@ -1,6 +1,5 @@
 """Tells from a notebook's content which lesson it is, and finds a student's notebooks."""
 
-import base64
 import contextlib
 import re
 from collections.abc import Iterator
@@ -53,16 +52,18 @@ class Contents:
 
     def keep(self, file: File) -> None:
         """Keep a small file for the student's code to use. Data cannot crowd Python files out."""
+        if "dp_lessons" in file.path.parts[:-1]:  # the bundle's package, which the grader has
+            return
         is_python = file.path.suffix == ".py"
         alike = (data for path, data in self.beside.items() if (path.suffix == ".py") == is_python)
         if file.size + sum(len(data) + _OVERHEAD for data in alike) <= _MAX_BESIDE:
             self.beside[_as_uploaded(file)] = file.read()
 
-    def files_beside(self, copy: Copy) -> dict[str, str]:
-        """The files in and below the notebook's folder, by their path from there, in base64."""
+    def files_beside(self, copy: Copy) -> dict[str, bytes]:
+        """The files in and below the notebook's folder, by their path from there."""
         folder = _as_uploaded(copy.file).parent
         return {
-            str(path.relative_to(folder)): base64.b64encode(data).decode()
+            str(path.relative_to(folder)): data
             for path, data in self.beside.items()
             if folder in path.parents
         }

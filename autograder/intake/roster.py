@@ -1,16 +1,15 @@
 """Reads a class list as spreadsheets, Canvas and Moodle save it."""
 
-import csv
-import io
 import re
-import unicodedata
-import warnings
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from autograder.errors import GradingError
-from autograder.intake.text import decode
+from autograder.intake.spreadsheets import read_tables
+from autograder.intake.words import plain
+from autograder.intake.worksheet import PARTICIPANT, Worksheet
 from autograder.store.records import Person, Table
 
 # Headings for each column, in order of preference, without case, spaces or punctuation.
@@ -28,8 +27,6 @@ _HEADINGS = {
     "group": "group groupname team",
 }
 _CANVAS_HEADINGS = {"id": "sisuserid", "login": "sisloginid", "canvas_id": "id"}
-# Moodle's "Participant 7". Only in other scripts is the word as short as the letters of an id.
-_PARTICIPANT = re.compile(r"(?:\D{7,}|\D+ |\D*[^\0-\x7f]\D*)\d+")
 _MANGLED_NUMBER = re.compile(r"\d[.,]\d+E\+\d+")
 _MAX_TITLE_ROWS = 20
 _NOT_STUDENTS = {"pointspossible", "studenttest", "total", "totals"}
@@ -44,18 +41,14 @@ class Roster:
     rows: dict[Person, list[str]] = field(default_factory=dict)
     groups: dict[Person, str] = field(default_factory=dict)
 
-
-def plain(text: str) -> str:
-    """Letters and digits only, without case or accents."""
-    return "".join(c for c in unicodedata.normalize("NFKD", text).casefold() if c.isalnum())
-
-
-def name_words(name: str) -> list[str]:
-    return [word for word in map(plain, re.split(r"[\s,._]+", name)) if word]
+    @cached_property
+    def worksheet(self) -> Worksheet | None:
+        """If the roster is Moodle's grading worksheet."""
+        return Worksheet(self.table) if any(person.moodle_id for person in self.people) else None
 
 
 def read_roster(path: Path) -> Roster:
-    originals = _tables(path)
+    originals = read_tables(path)
     tables = [
         [(line, [" ".join(value.split()) for value in row]) for line, row in table.items()]
         for table in originals
@@ -86,47 +79,6 @@ def read_roster(path: Path) -> Roster:
     )
 
 
-def _tables(path: Path) -> list[dict[int, list[str]]]:
-    """Each sheet of a workbook, or a text file split at each usual delimiter. Rows by line."""
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise GradingError(f"cannot read the roster {path}: {error.strerror}") from error
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        tables = _sheets(data, path)
-    else:
-        text = decode(data).replace("\x1a", "").replace("\0", "")
-        try:
-            tables = [_split(text, delimiter) for delimiter in ",;\t|"]
-        except csv.Error as error:
-            raise GradingError(f"the roster {path} is not valid CSV: {error}") from error
-    return [{line: row for line, row in rows.items() if "".join(row).strip()} for rows in tables]
-
-
-def _split(text: str, delimiter: str) -> dict[int, list[str]]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    return {reader.line_num: row for row in reader}  # noqa: B035 (it moves on with each row)
-
-
-def _sheets(data: bytes, path: Path) -> list[dict[int, list[str]]]:
-    import openpyxl  # slow to load
-
-    try:
-        with warnings.catch_warnings(action="ignore"):  # about styles and other things unused
-            sheets = openpyxl.load_workbook(io.BytesIO(data), data_only=True).worksheets
-    except Exception as error:
-        raise GradingError(
-            f"the roster {path} is not a workbook that I can read; save it as CSV or .xlsx"
-        ) from error
-    return [
-        {
-            line: ["" if value is None else str(value) for value in row]
-            for line, row in enumerate(sheet.iter_rows(values_only=True), 1)
-        }
-        for sheet in sheets
-    ]
-
-
 def _columns(header: list[str], body: Table) -> dict[str, int]:
     found = [plain(heading) for heading in header]
     headings = _HEADINGS
@@ -139,23 +91,29 @@ def _columns(header: list[str], body: Table) -> dict[str, int]:
     if "student" in found and found.index("student") not in columns.values():
         columns.setdefault("login", found.index("student"))
     if _is_worksheet(header, body):
-        return {k: v for k, v in columns.items() if v > 1} | {"moodle_id": 0, "name": 1}
+        # An anonymous student is called "Participant 7", as Moodle calls them.
+        name = 0 if Worksheet([header, *body]).is_anonymous else 1
+        return {k: v for k, v in columns.items() if v > 1} | {"moodle_id": 0, "name": name}
     return columns
 
 
 def _is_worksheet(header: list[str], body: list[list[str]]) -> bool:
     """Moodle translates its grading worksheet's headings, so it is known by its shape."""
-    if len(header) < 7 or _PARTICIPANT.fullmatch(header[0]):
+    if len(header) < 7 or PARTICIPANT.fullmatch(header[0]):
         return False
-    if not body or not all(_PARTICIPANT.fullmatch(row[0]) for row in body):
+    # A row that somebody has added, such as one of totals, has no number in its first cell.
+    numbered = [row[0] for row in body if row[0][-1:].isdigit()]
+    if 2 * len(numbered) < len(body) or not all(map(PARTICIPANT.fullmatch, numbered)):
         return False
-    return len({row[0].rstrip("0123456789") for row in body}) == 1
+    return len({identifier.rstrip("0123456789") for identifier in numbered}) == 1
 
 
 def _is_student(row: list[str], header: list[str], columns: dict[str, int]) -> bool:
     own = [at for key, at in columns.items() if key not in ("section", "group")]
     values = [plain(row[at]) for at in own if at < len(row)]
     comment = row[0].startswith("#") and not any(row[1:])
+    if columns.get("moodle_id") == 0 and not row[0][-1:].isdigit():
+        return False
     return any(values) and row != header and not comment and _NOT_STUDENTS.isdisjoint(values)
 
 

@@ -14,8 +14,9 @@ def note_times(batch: Batch, roster: Roster | None) -> None:
         if batch.layout == "nbgrader":
             stamps = (file for file in handin.files if file.path.parts[1:] == ("timestamp.txt",))
             handin.times = {file.path.parts[0]: _nbgrader(file) for file in stamps}
-        elif batch.layout == "moodle" and roster:
-            handin.times = {"": _moodle(handin, roster)}
+        elif batch.layout == "moodle" and roster and roster.worksheet:
+            handin.times = {"": roster.worksheet.handed_in(handin.moodle_id)}
+            handin.due = roster.worksheet.due(handin.moodle_id)
 
 
 def time_of(handin: Handin, file: File) -> str:
@@ -28,11 +29,3 @@ def _nbgrader(stamp: File) -> str:
         text = " ".join(decode(stamp.head(100)).split())
         return f"{text} UTC" if re.fullmatch(r"[\d-]+[ T][\d:.]+", text) else text  # its default
     return "an unreadable timestamp.txt"
-
-
-def _moodle(handin: Handin, roster: Roster) -> str:
-    """The headings are translated. "Last modified (submission)" is the first with brackets."""
-    rows = (r for p, r in roster.rows.items() if p.moodle_id and p.moodle_id == handin.moodle_id)
-    cells = zip(roster.table[0] if roster.table else [], next(rows, []), strict=False)
-    bracketed = [cell for heading, cell in cells if re.search(r"[(\uff08]", heading)]
-    return bracketed[0] if len(bracketed) > 1 and bracketed[0] != "-" else ""

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 
 from autograder.catalogue import ExerciseInfo
 from autograder.intake.cells import CodeCell
-from autograder.marking.running import Observed
-from autograder.sandbox.jobs import CellResult, Stopped
+from autograder.marking.outside import is_shortage, missing_package
+from autograder.marking.running import Observed, was_disturbed
+from autograder.sandbox.jobs import CellResult, CheckResult, Stopped
 from autograder.store.records import Mark, answer_digest
 
 _MAX_NOTES = 3
+_STOPPED = ("timeout", "over_limit", "crashed")
 
 
 @dataclass
@@ -38,7 +40,7 @@ def mark_code(
     """Points need an explicit pass."""
     results = {cell: seen.cells.get(cell.number, CellResult()) for cell in cells}
     theirs = [c for c in cells if c.is_about(exercise) or exercise.answer in results[c].bound]
-    theirs = [cell for cell in theirs if cell.role in ("answer", "text", "own")]
+    theirs = [cell for cell in theirs if cell.is_theirs]
     troubles = {
         cell: trouble
         for cell in cells
@@ -58,11 +60,13 @@ def mark_code(
         place = f"the check in cell {at}" if at else "the end of the notebook"
         mark.notes.append(f"Cells {numbers} define {exercise.answer}; it was marked at {place}.")
     if theirs and mark.status != "passed" and not mark.attention:
-        lacking = next((results[c].lacking for c in others if results[c].lacking), "")
-        if mark.status in ("timeout", "over_limit", "crashed"):
-            mark.attention = mark.feedback
-        elif lacking and (mark.status == "error" or "raised" in mark.feedback):
-            mark.attention = f"The answer may need something that the grader lacks: {lacking}"
+        # Another cell's trouble matters if it may have left a name undefined.
+        errors = [seen.verdicts.get(exercise.id, CheckResult("")).error]
+        errors += [results[cell].error for cell in theirs]
+        lacks_a_name = any(error.startswith("NameError") for error in errors)
+        causes = [cell for cell in others if cell in theirs or lacks_a_name]
+        errors += [results[cell].lacking for cell in causes]
+        _ask_for_a_person(mark, errors, [troubles[cell] for cell in causes])
 
     at = seen.checked_in.get(exercise.id, 0)
     labelled = [cell for cell in cells if cell.exercise == exercise.id and cell.role != "check"]
@@ -73,6 +77,27 @@ def mark_code(
     if not answers:
         return Marked(mark)
     return Marked(mark, answers[-1].source, results[answers[-1]].output, detail)
+
+
+def _ask_for_a_person(mark: Mark, errors: list[str], troubles: list[Mark]) -> None:
+    """Say why an instructor should look at an answer that has not passed, if there is a reason."""
+    packages = list(filter(None, map(missing_package, errors)))
+    unsure = [each for each in (mark, *troubles) if each.unsure]
+    stopped = [each for each in (mark, *troubles) if each.status in _STOPPED]
+    missing_files = [error for error in errors if error.startswith("FileNotFoundError")]
+    if packages:
+        mark.unsure = True
+        mark.attention = (
+            f"The answer imports `{packages[0]}`, which the grader lacks and which was not handed "
+            "in. Install it and grade again."
+        )
+    elif unsure:
+        mark.unsure = True
+        mark.attention = f"{unsure[0].feedback} The machine may be the cause: grade again."
+    elif stopped:
+        mark.attention = stopped[0].feedback
+    elif missing_files:
+        mark.attention = f"The answer may need a file that was not handed in: {missing_files[0]}"
 
 
 def _mark(
@@ -90,34 +115,52 @@ def _mark(
     if verdict and verdict.status == "grader_error":
         return Mark.our_fault(verdict.detail.strip().rpartition("\n")[2])
     if verdict and verdict.status == "failed" and verdict.share:
-        return Mark("failed", verdict.feedback, mistake=verdict.mistake, share=verdict.share)
+        return _failed(verdict)
     for (_, checked), stop in reversed(seen.stops.items()):
         if checked == exercise.id and theirs:
-            return Mark(stop.status, f"While being checked, the answer {stop.reason}.")
+            return _stopped(stop, f"While being checked, the answer {stop.reason}.")
     if verdict and verdict.status == "failed":
-        return Mark("failed", verdict.feedback, mistake=verdict.mistake)
+        return _failed(verdict)
     if troubles:
-        return Mark(troubles[-1].status, troubles[-1].feedback)
+        return Mark(troubles[-1].status, troubles[-1].feedback, unsure=troubles[-1].unsure)
     if verdict:
         return Mark("not_attempted", verdict.feedback)
     if ended and theirs:
-        return Mark(ended.status, f"This was never reached: an earlier cell {ended.reason}.")
+        return _stopped(ended, f"This was never reached: an earlier cell {ended.reason}.")
     if any(cell.role == "answer" for cell in theirs):
         return Mark("error", f"Cell {theirs[-1].number} does not define {exercise.answer}.")
     return Mark("not_attempted", f"Not attempted: no code of yours defines {exercise.answer}.")
 
 
+def _failed(verdict: CheckResult) -> Mark:
+    if was_disturbed(verdict):
+        cause = verdict.disturbance or verdict.error.partition("\n")[0]
+        feedback = f"The check could not finish. {cause}"
+        return Mark("crashed", feedback, share=verdict.share, unsure=True)
+    return Mark("failed", verdict.feedback, mistake=verdict.mistake, share=verdict.share)
+
+
+def _stopped(stop: Stopped, feedback: str) -> Mark:
+    return Mark(stop.status, feedback, unsure=stop.from_outside)
+
+
 def _tampered(how: str) -> Mark:
-    text = f"The notebook's code {how}."
-    return Mark("failed", f"{text} That earns nothing.", attention=f"Tampering: {text}")
+    return Mark("failed", f"The notebook's code {how}. That earns nothing.")
 
 
 def _trouble(
     cell: CodeCell, result: CellResult, stop: Stopped | None, seconds: float
 ) -> Mark | None:
     if stop:
-        return Mark(stop.status, f"Cell {cell.number} {stop.reason}, and was left out.")
+        return _stopped(stop, f"Cell {cell.number} {stop.reason}, and was left out.")
+    if result.error and result.disturbance:
+        feedback = f"Cell {cell.number} could not finish. {result.disturbance}"
+        return Mark("timeout" if result.interrupted else "crashed", feedback, unsure=True)
     if result.interrupted:
         return Mark("timeout", f"Cell {cell.number} was interrupted after {seconds:g} s.")
+    if not result.error:
+        return None
     place = f"Line {result.line} of cell" if result.line else "Cell"
-    return Mark("error", f"{place} {cell.number} raised {result.error}") if result.error else None
+    # The grader's own interrupt was handled above, so this one came from elsewhere.
+    unsure = is_shortage(result.error) or result.error.startswith("KeyboardInterrupt")
+    return Mark("error", f"{place} {cell.number} raised {result.error}", unsure=unsure)

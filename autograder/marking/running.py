@@ -1,28 +1,43 @@
 """Runs a notebook's cells in the sandbox, and records what they and their checks do."""
 
-import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from autograder.catalogue import LessonInfo
+from autograder.catalogue import ExerciseInfo, LessonInfo
+from autograder.forgery.inspection import Inspection
 from autograder.intake.cells import CodeCell
+from autograder.marking.outside import is_shortage
 from autograder.marking.readings import Reading, readings
 from autograder.sandbox.host import Sandbox
-from autograder.sandbox.jobs import CellResult, CheckResult, Job, Stopped
+from autograder.sandbox.jobs import FALSEHOODS, CellResult, CheckResult, Control, Job, Stopped
 from autograder.sandbox.kernel import Kernel
 
 Compare = Callable[[str, Any], CheckResult]  # judges a prediction away from the student's code
+Place = tuple[int, str]  # a cell's number, and the exercise that is being checked in it, if any
 
 _MAX_STOPS = 6  # cells and checks that are left out because they end the process
 _ROUNDS = 3  # of running again the cells that used a name from further down
 _FINAL = ("passed", "tampered")
-_RANKS = {"not_attempted": 0, "grader_error": 2, "tampered": 3, "passed": 3}  # others rank about 1
 _UNCHECKED = CheckResult("failed", "This was not checked again.")
+_FALSEHOOD = Control("values that are plainly wrong", FALSEHOODS, ["answer = 1.01"])
+
+
+def was_disturbed(result: CheckResult | CellResult) -> bool:
+    return bool(result.disturbance) or is_shortage(result.error)
 
 
 def _merit(verdict: CheckResult) -> float:
-    return _RANKS.get(verdict.status, 1 + verdict.share / 2)
+    """Of two verdicts on one exercise, the one with more merit stands."""
+    if verdict.status in _FINAL:
+        return 3
+    if verdict.status == "grader_error":
+        return 2
+    if verdict.status == "not_attempted":
+        return 0
+    if was_disturbed(verdict):
+        return 0.5
+    return 1 + verdict.share / 2
 
 
 @dataclass
@@ -32,7 +47,7 @@ class Observed:
     verdicts: dict[str, CheckResult] = field(default_factory=dict)
     checked_in: dict[str, int] = field(default_factory=dict)
     cells: dict[int, CellResult] = field(default_factory=dict)  # as run from top to bottom
-    stops: dict[tuple[int, str], Stopped] = field(default_factory=dict)  # by cell and exercise
+    stops: dict[Place, Stopped] = field(default_factory=dict)
     ended: Stopped | None = None  # why the notebook could not be run to its end
 
 
@@ -44,75 +59,91 @@ class NotebookRun:
         job: Job,
         sandbox: Sandbox,
         compare: Compare,
+        inspection: Inspection,
     ) -> None:
-        self._lesson, self._cells, self._job = lesson, cells, job
-        self._sandbox, self._compare = sandbox, compare
+        self._cells, self._job = cells, job
+        self._sandbox, self._compare, self._inspection = sandbox, compare, inspection
         self._exercises = {item.id: item for item in lesson.exercises if not item.written}
         self._seen = Observed()
-        self._place = 0, ""  # the cell that is running, and the exercise being checked in it
-        self._crashes: set[tuple[int, str]] = set()
+        self._place: Place = 0, ""
+        self._crashes: set[Place] = set()
         self._checked: set[str] = set()  # exercises whose answer cannot have changed since
+        # An exercise may be attempted in its own cell, or in any cell that the student added.
+        edited = {cell.exercise for cell in cells if cell.is_theirs}
+        self._attempted = set(self._exercises) if None in edited else edited
+        self._wanted = list(self._exercises)  # the present reading ends once these have passed
 
     def observe(self) -> Observed:
-        for reading in readings(self._cells, self._lesson, self._seen.cells):
+        for reading in readings(self._cells, self._seen.cells):
             while self._open() and not self._seen.ended and not self._complete(reading):
                 pass
+            self._wanted = [id for id in self._exercises if id in self._attempted]
         return self._seen
 
     def _open(self) -> list[str]:
         verdicts = self._seen.verdicts
-        return [id for id in self._exercises if verdicts.get(id, _UNCHECKED).status not in _FINAL]
+        return [id for id in self._wanted if verdicts.get(id, _UNCHECKED).status not in _FINAL]
 
     def _complete(self, reading: Reading) -> bool:
         """False if the process ended early. The next try leaves out what ended it."""
+        self._place = 0, ""
         try:
             with self._sandbox.kernel(self._job) as kernel:
+                kernel.on_sighting = lambda seen: self._inspection.look_at(seen, self._place[0])
                 self._run(kernel, reading)
             return True
         except Stopped as stop:
-            if stop.status == "crashed" and self._place not in self._crashes:
-                self._crashes.add(self._place)  # it may have been killed from outside
-            else:
-                self._seen.stops[self._place] = stop
-            if stop.final or len(self._seen.stops) > _MAX_STOPS:
-                self._seen.ended = stop
-            elif len(self._crashes) > 2 * _MAX_STOPS:
-                self._seen.ended = Stopped("grader_error", "The worker was killed again and again.")
+            self._note(stop)
             return False
+
+    def _note(self, stop: Stopped) -> None:
+        seen = self._seen
+        if stop.status == "tampered":
+            self._inspection.note(f"cell {self._place[0]}", "", stop.reason)
+        if stop.status == "crashed" and self._place not in self._crashes:
+            self._crashes.add(self._place)  # it may have been killed from outside, so try again
+        elif self._place in seen.stops:  # leaving it out did not help
+            seen.ended = stop
+        else:
+            seen.stops[self._place] = stop
+        if stop.final or len(seen.stops) > _MAX_STOPS:
+            seen.ended = stop
+        elif len(self._crashes) > 2 * _MAX_STOPS:
+            seen.ended = Stopped("grader_error", "The worker was killed again and again.")
 
     def _run(self, kernel: Kernel, reading: Reading) -> None:
         binders: dict[str, str] = {}  # the role of the cell that last set each answer
         self._checked, pending, go_on = set(), reading.cells, False
         for _ in range(_ROUNDS):
-            early = []
+            retry_at_end = []
             for cell in pending:
-                starter = (
-                    self._exercises.get(cell.exercise or "") if cell.role == "starter" else None
-                )
-                if (
-                    reading.lenient
-                    and starter
-                    and binders.get(starter.answer, "starter") != "starter"
-                ):
+                if reading.lenient and self._would_undo_an_answer(cell, binders):
                     continue
                 earlier = self._seen.cells.get(cell.number, CellResult())
                 go_on |= reading.lenient and bool(earlier.lacking)
-                result = self._run_cell(kernel, cell, reading, go_on, earlier.interrupted)
+                was_slow = earlier.interrupted and not earlier.disturbance
+                result = self._run_cell(kernel, cell, reading, go_on, was_slow)
                 go_on |= reading.lenient and bool(result.lacking)
                 if not reading.lenient:
                     self._seen.cells[cell.number] = result
                 if cell.role != "demo":
                     binders |= dict.fromkeys(result.bound, cell.role)
-                    early += [cell] * result.error.startswith("NameError")
+                    if result.error.startswith("NameError"):
+                        retry_at_end.append(cell)
                 if not self._open():
                     return
             for item in map(self._exercises.__getitem__, self._open()):
                 if item.answer in binders and item.id not in self._checked:
                     source = f"__import__('dp_lessons').exercise({item.id!r}).check({item.answer})"
                     self._run_cell(kernel, CodeCell(0, source, "check"), reading)
-            if len(early) in (0, len(pending)):
+            if len(retry_at_end) in (0, len(pending)):
                 return
-            pending = early
+            pending = retry_at_end
+
+    def _would_undo_an_answer(self, cell: CodeCell, binders: dict[str, str]) -> bool:
+        if cell.role != "starter" or cell.exercise not in self._exercises:
+            return False
+        return binders.get(self._exercises[cell.exercise].answer, "starter") != "starter"
 
     def _run_cell(
         self,
@@ -149,13 +180,22 @@ class NotebookRun:
         unused = cell.role == "check" and not is_open
         if unused or exercise not in self._exercises or self._place in seen.stops:
             return _UNCHECKED
-        if self._exercises[exercise].kind == "predict":
+        item = self._exercises[exercise]
+        if item.kind == "predict":
             visible = verdict = self._compare(exercise, guesses)
         else:
-            visible, verdict = kernel.check()
-        with contextlib.suppress(KeyError):
+            visible, verdict = kernel.check(exercise, self._controls(item))
+        if verdict.status == "tampered":
+            self._inspection.note("the notebook", "", verdict.feedback)
+
+        if exercise in seen.verdicts:
             gain = _merit(verdict) - _merit(seen.verdicts[exercise])
             if not is_open or gain < 0 or (gain == 0 and lenient):
                 return visible
         seen.verdicts[exercise], seen.checked_in[exercise] = verdict, cell.number
         return visible
+
+    def _controls(self, item: ExerciseInfo) -> list[Control]:
+        """A starter may fail by raising, before anything is compared, so it is not enough."""
+        cells = [*self._job.setup, item.starter]
+        return [_FALSEHOOD, Control("the unchanged starter", item.id, cells, share=1.0)]

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, tzinfo
 from functools import cache
@@ -19,10 +20,18 @@ class Lateness:
     share_lost: float = 0.0
 
 
-def lateness(rules: LessonRules, student: str, written: str) -> Lateness:
+def lateness(rules: LessonRules, student: str, times: Iterable[str], lms_due: str) -> Lateness:
+    """`times` are those at which this same work was handed in, and the earliest counts.
+
+    `lms_due` is the student's own due time in the LMS, which counts if it is the later one.
+    """
     due = rules.extensions.get(student, rules.due)
-    handed_in = read_time(written, rules.zone) if due and written else None
-    if not (due and handed_in):
+    if due is None:
+        return Lateness()
+    if lms_due and (extended := read_time(lms_due, rules.zone)):
+        due = max(due, extended)
+    readable = filter(None, (read_time(written, rules.zone) for written in times if written))
+    if (handed_in := min(readable, default=None)) is None:
         return Lateness(due=due)
     days = max(math.ceil((handed_in - due) / timedelta(days=1)), 0)
     return Lateness(handed_in, due, days, min(days * rules.penalty_per_day, 1.0))

@@ -10,17 +10,13 @@ from autograder.store.folder import Folder
 from autograder.store.formats import FORMAT
 
 
-def _record(folder: Folder) -> Path:
-    return folder.state / "policy.json"
-
-
-def last_used(folder: Folder) -> tuple[str, str]:
-    """The file's path and its text at that time. Both are empty if there was none."""
+def last_used(folder: Folder) -> Policy:
+    """As the file was at the folder's last command."""
     try:
         stored = json.loads(_record(folder).read_bytes())
-        return stored["path"], stored["text"]
+        return parse_policy(stored["text"], Path(stored["path"]))
     except (FileNotFoundError, NotADirectoryError):
-        return "", ""
+        return Policy()
     except (ValueError, KeyError, TypeError) as error:
         advice = "Delete it, and name your course file with --course"
         raise GradingError(f"{_record(folder)} is damaged. {advice}") from error
@@ -34,17 +30,28 @@ def remember(folder: Folder, policy: Policy) -> None:
         _record(folder).unlink(missing_ok=True)
 
 
-def policy_for(folder: Folder, given: Policy | None, say: Callable[[str], None]) -> Policy:
-    """The given one, or else that of the folder's last command."""
-    name, text = last_used(folder)
-    if given is None and name:
-        if (path := Path(name)).exists():
-            given = read_policy(path)
-        elif path == DEFAULT_FILE.resolve():
-            say(f"{path} has been removed, so its rules no longer apply.")
-        else:
-            say(f"{path} is gone, so a copy is used. To end its rules, pass an empty --course.")
-            given = parse_policy(text, path)
-    if given and given.path:
-        say(f"Rules: {given.path}")
-    return given or Policy()
+def policy_for(folder: Folder, named: Policy | None, say: Callable[[str], None]) -> Policy:
+    """The one that was named, or else the folder's own, or else that in the working folder."""
+    policy = named or _of_the_term(folder, say)
+    if policy.path:
+        say(f"Rules: {policy.path}")
+    return policy
+
+
+def _of_the_term(folder: Folder, say: Callable[[str], None]) -> Policy:
+    last, default = last_used(folder), DEFAULT_FILE.resolve()
+    if last.path is None:
+        return read_policy(DEFAULT_FILE) if default.exists() else Policy()
+    if last.path != default and default.exists():
+        say(f"{DEFAULT_FILE} is not this term's course file. To switch to it, pass --course.")
+    if last.path.exists():
+        return read_policy(last.path)
+    if last.path == default:
+        say(f"{last.path} has been removed, so its rules no longer apply.")
+        return Policy()
+    say(f"{last.path} is gone, so a copy is used. To end its rules, pass an empty --course.")
+    return last
+
+
+def _record(folder: Folder) -> Path:
+    return folder.state / "policy.json"

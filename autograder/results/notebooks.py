@@ -9,25 +9,15 @@ from typing import Any
 from autograder.catalogue import LessonInfo, exercise_of, role
 from autograder.intake.cells import CodeCell
 from autograder.marking.marks import Marked
-from autograder.store.folder import Folder
-from autograder.store.records import Student, Work
+from autograder.store.records import Work
 
 _MAX_OWN_CELLS = 200
 
 
-def write_for_formgrader(
-    folder: Folder,
-    student: Student,
-    lesson: LessonInfo,
-    work: Work,
-    marked: dict[str, Marked],
-    own_cells: Sequence[CodeCell],
-) -> None:
+def notebook_for_formgrader(
+    lesson: LessonInfo, work: Work, marked: dict[str, Marked], code: Sequence[CodeCell]
+) -> str:
     """Each exercise's text, answer and verdict, and then the cells that the student added."""
-    (folder.root / "source" / lesson.name).mkdir(parents=True, exist_ok=True)  # how it lists them
-    path = folder.root / "autograded" / student.safe_id / lesson.name / f"{lesson.name}.ipynb"
-    (folder.state / "handed-in" / student.safe_id / lesson.name).mkdir(parents=True, exist_ok=True)
-
     about = [f"Marked from {work.file}." if work.file else "", *work.notes, *work.attention]
     cells = [_cell("markdown", f"# {lesson.title}", "title")]
     if text := "\n".join(dict.fromkeys(filter(None, about))):
@@ -47,11 +37,23 @@ def write_for_formgrader(
             cell["source"], cell["outputs"] = result.answer, _printed(result.output)
             cells.append(released[at - 1])
         cells.append(cell)
+    own_cells = [cell for cell in code if cell.role == "own"]
     if own_cells:
         cells.append(_cell("markdown", "## The student's own cells", "own"))
     for own in own_cells[:_MAX_OWN_CELLS]:
         cells.append(_cell("code", f"# Cell {own.number}\n{own.source}", f"own-{own.number}"))
-    folder.write(path, json.dumps(lesson.notebook | {"cells": cells}, indent=1))
+    return json.dumps(lesson.notebook | {"cells": cells}, indent=1)
+
+
+def with_points_of(lesson: LessonInfo, stored: bytes) -> str:
+    """The course file may have made an exercise optional since the notebook was stored."""
+    notebook = json.loads(stored)
+    points = {item.grade_id: item.points for item in lesson.exercises}
+    for cell in notebook["cells"]:
+        about = cell["metadata"].get("nbgrader", {})
+        if about.get("grade_id") in points:
+            about["points"] = points[about["grade_id"]]
+    return json.dumps(notebook, indent=1)
 
 
 def _inert(markdown: str) -> str:

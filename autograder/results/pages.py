@@ -1,5 +1,6 @@
 """A feedback page for each student, and the class report. Both are single files without script."""
 
+import shlex
 import statistics
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -9,8 +10,11 @@ from markdown_it import MarkdownIt
 from markupsafe import Markup
 
 from autograder.catalogue import ExerciseInfo, LessonInfo
-from autograder.results.scores import Results, Sheet, Todo
-from autograder.sandbox.jobs import describe_gaps
+from autograder.results.changes import Comparison
+from autograder.results.compute import Results
+from autograder.results.scores import Sheet
+from autograder.results.todo import Remedy, Todo, of_a_fall
+from autograder.sandbox.host import describe_gaps
 from autograder.store.folder import Folder
 from autograder.store.records import number
 from dp_lessons.render.html import prose
@@ -28,6 +32,7 @@ _LABELS = {
     "missing": "○ Not handed in",
     "unreadable": "✘ Unreadable",
     "needs_marking": "… To be marked",
+    "held": "… Held for review",
     "marked": "✎ Marked by hand",
     "grader_error": "… Grader fault",
 }
@@ -44,7 +49,7 @@ class _Tally:
     pending: int = 0
 
 
-def write_pages(folder: Folder, results: Results) -> None:
+def templates() -> Environment:
     pages = Environment(
         loader=PackageLoader("autograder.results"),
         autoescape=True,
@@ -54,16 +59,23 @@ def write_pages(folder: Folder, results: Results) -> None:
     )
     pages.filters |= {
         "number": number,
+        "quoted": shlex.quote,
         "label": _LABELS.__getitem__,
         "prose": lambda text: Markup(prose(text)),
     }
     pages.filters["markdown"] = lambda text: Markup(_MARKDOWN.render(text))
+    return pages
+
+
+def write_pages(folder: Folder, comparison: Comparison, upload_notes: list[str]) -> None:
+    pages, results = templates(), comparison.results
+    term = results.facts.term
     feedback = pages.get_template("feedback.html")
     for sheet in results.sheets:
         page = feedback.render(sheet=sheet, results=results)
         folder.write(folder.feedback(sheet.student), page)
 
-    latest = results.latest or results.lessons
+    latest = [x for x in results.lessons if x.name in term.latest] or results.lessons
     handed_in = [s for s in results.sheets if any(s.lessons[x.name].work.file for x in latest)]
     totals = [_points(sheet, latest) for sheet in handed_in]
     maximum = sum(lesson.worth for lesson in latest)
@@ -77,9 +89,20 @@ def write_pages(folder: Folder, results: Results) -> None:
         bins=_histogram(totals, maximum),
         tallies=_tallies(results),
         mistakes=_mistakes(results, latest),
-        todo=_grouped(results.todo()),
-        older_todo=_grouped(results.todo(earlier=True)),
-        confinement=describe_gaps(results.term.gaps) if results.term.gaps else "",
+        term=term,
+        sheets={sheet.student.key: sheet for sheet in results.sheets},
+        falls=_grouped([of_a_fall(fall) for fall in comparison.falls]),
+        undone={of_a_fall(fall) for fall in comparison.falls if comparison.has_recovered(fall)},
+        other_changes=[each for each in comparison.published.changes if not each.is_fall],
+        todo=_grouped(results.todo),
+        Remedy=Remedy,
+        upload_notes=upload_notes,
+        columns=[
+            (column, comparison.published.columns[column.key].grades)
+            for column in results.columns
+            if column.is_real
+        ],
+        confinement=describe_gaps(term.gaps) if term.gaps else "",
     )
     folder.write(folder.root / "report.html", report)
 
@@ -122,5 +145,5 @@ def _grouped(items: list[Todo]) -> list[list[Todo]]:
     """Three hundred written answers are one line, and the rare things come first."""
     groups = defaultdict(list)
     for item in items:
-        groups[item.where, item.reason].append(item)
+        groups[item.where, item.reason, item.evidence].append(item)
     return sorted(groups.values(), key=len)

@@ -1,22 +1,16 @@
-"""Final scores, which are the automatic ones overlaid with the instructor's, and who needs help."""
+"""One student's scores: the checks' verdicts, with the rules and the manual marks applied."""
 
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass
 
-from autograder.catalogue import Course, ExerciseInfo, LessonInfo
-from autograder.policy.lateness import Lateness, lateness
-from autograder.store.gradebook import ByHand, Gradebook, automatic_score, final_score
-from autograder.store.records import Mark, Student, Term, Work, digest, number
+from autograder.catalogue import ExerciseInfo, LessonInfo
+from autograder.policy.lateness import Lateness
+from autograder.store.gradebook import ByHand
+from autograder.store.records import Mark, Student, Work, number
 from dp_lessons.render.wording import count
 
-OPTIONAL = "This exercise is optional, and does not count."
-_UNGRADED = Mark(
-    "grader_error",
-    "This exercise has not been graded yet.",
-    attention="Not graded: the exercise is new, or a run was cut short. Grade again.",
-)
+_OPTIONAL = "This exercise is optional, and does not count."
+_HELD = "Your instructor will look at this notebook before its marks count."
+_UNSURE = "This is no mark yet, since the machine that graded it may be the cause."
 
 
 @dataclass
@@ -27,55 +21,74 @@ class Score:
     mark: Mark
     by_hand: ByHand
     comment: str
+    is_held: bool  # its notebook may have forged the verdict
+    is_unsure: bool  # the machine may have caused the verdict, and nobody has accepted it
+
+    @property
+    def by_the_checks(self) -> float | None:
+        """What the verdict would earn. None for one that says nothing of the answer."""
+        if self.exercise.optional:
+            return 0.0
+        if self.mark.status in ("needs_marking", "grader_error"):
+            return None
+        if self.mark.status == "passed":
+            return float(self.exercise.points)
+        share = self.mark.share if self.exercise.earns_in_part else 0.0
+        return round(self.exercise.points * share, 4)
+
+    @property
+    def automatic(self) -> float | None:
+        if (self.is_held or self.is_unsure) and not self.exercise.optional:
+            return None
+        return self.by_the_checks
+
+    @property
+    def final(self) -> float | None:
+        """None while the exercise waits for a person, or for another run."""
+        is_automatic = self.by_hand.score is None or self.exercise.optional
+        score = self.automatic if is_automatic else self.by_hand.score
+        return None if score is None else score + self.by_hand.extra_credit
 
     @property
     def pending(self) -> bool:
-        return final_score(self.exercise, self.mark, self.by_hand) is None
-
-    @property
-    def status(self) -> str:
-        return self.mark.status if self.by_hand.score is None else "marked"
+        return self.final is None
 
     @property
     def points(self) -> float:
-        return final_score(self.exercise, self.mark, self.by_hand) or 0.0
+        return self.final or 0.0
+
+    @property
+    def status(self) -> str:
+        if self.by_hand.score is not None:
+            return "marked"
+        return "held" if self.is_held else self.mark.status
 
     @property
     def remarks(self) -> list[str]:
         """What the student is told, but for the instructor's comment."""
-        remarks = [self.mark.feedback, *self.mark.notes]
+        remarks = [_HELD] if self.is_held else [self.mark.feedback, *self.mark.notes]
         if self.exercise.optional:
-            remarks.append(OPTIONAL)
+            remarks.append(_OPTIONAL)
+        elif self.by_hand.score is not None and self.automatic is None:
+            remarks = ["Marked by hand."]
         elif self.by_hand.score is not None:
-            automatic = automatic_score(self.exercise, self.mark)
-            if automatic is None:
-                remarks = ["Marked by hand."]
-            else:
-                remarks.insert(0, f"Marked by hand; the checks gave {number(automatic)}.")
+            remarks.insert(0, f"Marked by hand; the checks gave {number(self.automatic)}.")
+        elif self.is_unsure and not self.is_held:
+            remarks.append(_UNSURE)
         if self.by_hand.extra_credit and not self.pending:
             remarks.append(f"Includes extra credit of {number(self.by_hand.extra_credit)}.")
         return list(filter(None, remarks))
-
-    @property
-    def attention(self) -> str:
-        if self.exercise.optional:
-            return ""
-        if self.by_hand.stale:
-            return "The answer has changed since it was marked by hand. That mark still counts."
-        if self.by_hand.score is not None:
-            return ""
-        if self.status == "needs_marking":
-            return "A written answer is waiting to be marked in Formgrader."
-        return self.mark.attention
 
 
 @dataclass
 class LessonScore:
     lesson: LessonInfo
-    work: Work
+    work: Work  # the hand-in that counts
+    place: int | None  # of that in the student's history; None if they have none
     scores: list[Score]
+    late: Lateness
     flagged: bool
-    late: Lateness = field(default_factory=Lateness)
+    was_withdrawn: bool  # work that had a mark has been forgotten or replaced by nothing
 
     @property
     def earned(self) -> float:
@@ -95,12 +108,23 @@ class LessonScore:
         return self.points * self.lesson.rules.weight
 
     @property
+    def pending(self) -> int:
+        """The points that are neither won nor lost yet."""
+        return sum(score.exercise.points for score in self.scores if score.pending)
+
+    @property
+    def was_graded(self) -> bool:
+        """False where there is nothing to judge by, so that an LMS's own entry should stand."""
+        by_hand = any(score.status == "marked" for score in self.scores)
+        return bool(self.work.file or self.was_withdrawn or by_hand)
+
+    @property
     def timing(self) -> str:
         """What the student is told about the due date, if there is one."""
         late, shown = self.late, self.lesson.rules.shown
         if not (late.due and late.handed_in):
             return ""
-        extended = " with your extension" * (late.due != self.lesson.rules.due)
+        extended = "" if late.due == self.lesson.rules.due else " with your extension"
         text = f"Due {shown(late.due)}{extended}, and handed in {shown(late.handed_in)}"
         if not late.days:
             return f"{text}: on time."
@@ -109,21 +133,6 @@ class LessonScore:
             f"of {number(self.penalty)} ({number(100 * late.share_lost)}%), gives "
             f"{number(self.points)}."
         )
-
-    @property
-    def pending(self) -> int:
-        """The points that are neither won nor lost yet."""
-        return sum(score.exercise.points for score in self.scores if score.pending)
-
-    @property
-    def final(self) -> float | None:
-        return None if self.pending else self.points
-
-    @property
-    def was_graded(self) -> bool:
-        """False where there is nothing to judge by, so that an LMS's own entry should stand."""
-        by_hand = any(score.status == "marked" for score in self.scores)
-        return bool(self.work.file or self.work.lowered or by_hand)
 
 
 @dataclass
@@ -145,133 +154,3 @@ class Sheet:
     def extra_credit(self) -> float:
         scores = (score for lesson in self.lessons.values() for score in lesson.scores)
         return sum(score.by_hand.extra_credit for score in scores if not score.pending)
-
-
-@dataclass
-class Todo:
-    """Something that needs a person."""
-
-    sheet: Sheet
-    where: str
-    reason: str
-    lesson: str = ""
-    pending: bool = False  # points hang on it, so only a mark settles it
-    version: str = ""  # new work raises a settled item again
-
-    @property
-    def code(self) -> str:
-        """How `dp-grade settle` names it. Students with the same item share the code."""
-        return digest(f"{self.where} {self.reason}")[:5]
-
-    @property
-    def digest(self) -> str:
-        return digest(f"{self.sheet.student.key} {self.where} {self.reason} {self.version}")[:16]
-
-
-@dataclass
-class Results:
-    lessons: list[LessonInfo]  # those that are due
-    sheets: list[Sheet]
-    term: Term
-    ran: int = 0  # how many notebooks this run sent to the sandbox
-    upload_notes: list[str] = field(default_factory=list)
-    policy_notes: list[str] = field(default_factory=list)
-
-    @cached_property
-    def last_change(self) -> int:
-        """The latest run that changed anybody's work."""
-        works = (work for sheet in self.sheets for work in sheet.student.lessons.values())
-        return max((work.changed_in for work in works), default=0)
-
-    @cached_property
-    def latest(self) -> list[LessonInfo]:
-        """The lessons that that run was mainly about, and not those of a little late work."""
-        changed = Counter(name for _, name, _ in self._changed_in(self.last_change))
-        most = max((changed[lesson.name] for lesson in self.lessons), default=0)
-        return [lesson for lesson in self.lessons if 2 * changed[lesson.name] > most]
-
-    @property
-    def uses_canvas(self) -> bool:
-        return any(sheet.student.person.canvas_id for sheet in self.sheets)
-
-    @property
-    def uncounted(self) -> Counter[str]:
-        """How many students have worked on each lesson that is not due."""
-        works = (item for sheet in self.sheets for item in sheet.student.lessons.items())
-        return Counter(name for name, work in works if work.attempted and name not in self.term.due)
-
-    def lowered(self, run: int | None = None) -> list[tuple[Sheet, str]]:
-        """The marks that a run lowered: by default, the latest that changed any."""
-        changes = self._changed_in(self.last_change if run is None else run)
-        return [(sheet, work.lowered) for sheet, _, work in changes if work.lowered]
-
-    def _changed_in(self, run: int) -> Iterator[tuple[Sheet, str, Work]]:
-        for sheet in self.sheets:
-            for name, work in sheet.student.lessons.items():
-                if work.changed_in == run:
-                    yield sheet, name, work
-
-    @property
-    def max_points(self) -> float:
-        return sum(lesson.worth for lesson in self.lessons)
-
-    def scores(self) -> Iterator[tuple[Sheet, LessonScore, Score]]:
-        for sheet in self.sheets:
-            for lesson in sheet.lessons.values():
-                for score in lesson.scores:
-                    yield sheet, lesson, score
-
-    def todo(self, earlier: bool = False) -> list[Todo]:
-        """What needs a person now, or with `earlier`, what was left unsettled in other weeks."""
-        settled, latest = set(self.term.settled), {lesson.name for lesson in self.latest}
-        found = []
-        for sheet in self.sheets:
-            for todo, standing in _todos(sheet):
-                recent = standing or todo.lesson in latest or todo.version == str(self.last_change)
-                if not todo.lesson:
-                    recent = sheet.student.seen_in >= self.last_change
-                if recent != earlier and (todo.pending or todo.digest not in settled):
-                    found.append(todo)
-        return found
-
-
-def _todos(sheet: Sheet) -> Iterator[tuple[Todo, bool]]:
-    """Each item, and whether it stays on the list from week to week."""
-    for text in dict.fromkeys(sheet.student.attention):
-        yield Todo(sheet, "", text), False
-    for name, lesson in sheet.lessons.items():
-        version = str(lesson.work.changed_in)
-        for reason in lesson.work.attention:
-            yield Todo(sheet, name, reason, name, version=version), False
-        if lesson.flagged:
-            yield Todo(sheet, name, "Flagged in Formgrader.", name), True
-        for score in (score for score in lesson.scores if score.attention):
-            todo = Todo(sheet, score.exercise.id, score.attention, name, score.pending, version)
-            yield todo, score.pending or score.by_hand.stale
-
-
-def collect(course: Course, students: list[Student], gradebook: Gradebook, term: Term) -> Results:
-    lessons = [lesson for name, lesson in course.items() if name in term.due]
-    lessons = [lesson for lesson in lessons if lesson.rules.is_set]
-    students = [student for student in students if not student.forgotten]
-    by_hand, flagged = gradebook.by_hand(), gradebook.flagged()
-    sheets = []
-    for student in sorted(students, key=lambda student: (student.key.casefold(), student.key)):
-        sheet = Sheet(student, {})
-        for lesson in lessons:
-            work = student.lessons.get(lesson.name) or Work.missing(lesson)
-            entered = by_hand if lesson.name in student.lessons else {}  # not if it is forgotten
-            scores = [
-                Score(
-                    exercise,
-                    work.marks.get(exercise.id, _UNGRADED),
-                    entered.get((student.safe_id, exercise.grade_id), ByHand()),
-                    entered.get((student.safe_id, exercise.answer_id), ByHand()).comment,
-                )
-                for exercise in lesson.exercises
-            ]
-            is_flagged = (student.safe_id, lesson.name) in flagged
-            late = lateness(lesson.rules, student.key, work.handed_in)
-            sheet.lessons[lesson.name] = LessonScore(lesson, work, scores, is_flagged, late)
-        sheets.append(sheet)
-    return Results(lessons, sheets, term)

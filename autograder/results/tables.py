@@ -4,7 +4,7 @@ import csv
 import io
 from collections.abc import Iterable, Iterator, Sequence
 
-from autograder.results.scores import Results
+from autograder.results.compute import Results
 from autograder.store.folder import Folder
 from autograder.store.records import number
 
@@ -43,12 +43,14 @@ def _grades(results: Results) -> Iterator[Row]:
     for sheet, lesson, score in results.scores():
         is_plain = score.status == "passed" and not score.exercise.optional
         remarks = score.mark.notes if is_plain else score.remarks
-        remarks = [*remarks, *[lesson.timing] * bool(lesson.penalty)]
+        if lesson.penalty:
+            remarks = [*remarks, lesson.timing]
+        has_no_score = score.pending and score.status != "needs_marking"
         yield (
             sheet.student.key,
             lesson.lesson.name,
             score.exercise.id,
-            None if score.status == "grader_error" else score.points,
+            None if has_no_score else score.points,
             score.exercise.points,
             score.status,
             " ".join([*remarks, *lesson.work.notes, score.comment]),

@@ -1,8 +1,9 @@
 """Runs untrusted code: one confined, capped process for each run of a notebook.
 
-| Side | Modules |
+| Where | Modules |
 |---|---|
-| The grader's process, which never imports torch | `host`, `kernel`, `watchdog` |
-| The warm process, which has imported it, and its forks | `warm`, `worker`, `shell`, `checks` |
-| What a fork may do | `confinement`, `paths`, `linux` |
+| The grader's process, which never imports torch | `host`, `kernel`, `watchdog`, `memory` |
+| The warm process, which has imported it | `warm`, `confinement`, `paths` |
+| A fork of that, outside the confinement | `supervisor`, `scratch`, `linux.broker` |
+| Its child, which is confined | `worker`, `shell`, `checks`, `lookout`, `integrity` |
 """

@@ -1,25 +1,23 @@
 """Finds out what this machine can enforce, says what it cannot, and enforces the rest.
 
-Student code may do the same things on every machine, so that no mark depends on the machine.
-Where a mechanism is missing, those things reach further, and the instructor is told.
+Landlock and the broker's filter together confine student code. Namespaces add a second wall where
+the machine allows them, and nothing depends on them.
 """
 
 import os
+import signal
 import socket
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from autograder.sandbox import paths
-from autograder.sandbox.jobs import MAX_SCRATCH, MEGABYTE, Job
+from autograder.sandbox.jobs import MAX_SCRATCH, Job, Limits
 from autograder.sandbox.linux import calls, landlock, seccomp
-
-_SHARED_MEMORY = Path("/dev/shm")  # a DataLoader's workers keep locks and batches there
-_THREADS_PER_PROCESS = 32  # RLIMIT_NPROC counts threads
+from autograder.sandbox.scratch import Scratch
 
 
 @dataclass(frozen=True)
@@ -27,15 +25,13 @@ class Confinement:
     """The mechanisms that work here. The default is a machine with none."""
 
     landlock: int = 0
-    seccomp: bool = False
+    broker: bool = False
     namespaces: bool = False
     rules: dict[Path, int] = field(default_factory=dict)
 
     @classmethod
-    def probe(cls, private: Sequence[Path], scratch: Path) -> "Confinement":
+    def probe(cls, private: Sequence[Path], scratch_root: Path) -> "Confinement":
         """Try each mechanism in a throwaway process."""
-        if sys.platform != "linux":
-            return cls()
         rules = dict.fromkeys(paths.libraries(), landlock.LIST)
         rules |= dict.fromkeys(paths.readable(private), landlock.READ)
         rules[Path(os.devnull)] = landlock.EVERYTHING
@@ -44,58 +40,69 @@ class Confinement:
             rules[Path("/sys")] = landlock.READ
         return cls(
             landlock=landlock.version(),
-            seccomp=_works(_try_seccomp),
-            namespaces=_works(lambda: _try_namespaces(scratch)),
+            broker=_works(lambda: _try_broker(scratch_root)),
+            namespaces=_works(lambda: _try_namespaces(scratch_root)),
             rules=rules,
         )
 
     def gaps(self) -> list[str]:
-        """What student code can do here that it could not do when fully confined."""
+        """What student code could do here that it cannot do when confined."""
         gaps = []
         if not self.landlock:
             gaps.append("read and change your files, the gradebook included (no Landlock)")
-        elif not self.seccomp:
-            harm = "empty" if self.landlock < landlock.GUARDS_TRUNCATION else "change the mode of"
-            gaps.append(f"{harm} your files (no seccomp)")
-        if not self.namespaces:
-            where = " in the DDP lessons" if self.seccomp else ""
-            gaps.append(f"reach the network{where} (no user namespaces)")
-            gaps.append(f"change files in {_SHARED_MEMORY} (no user namespaces)")
-            if self.landlock < landlock.SCOPES_SIGNALS:
-                gaps.append("signal your other processes (no user namespaces)")
-        if self.landlock < landlock.SCOPES_SOCKET_FILES:
-            gaps.append("connect to this machine's Unix sockets (Landlock is too old)")
+        if not self.broker:
+            gaps.append("reach your sockets, processes and network (no seccomp notifications)")
         return gaps
 
-    def apply(self, job: Job, scratch: Path) -> None:
-        """Confine this process for good."""
+    def apply(self, job: Job, scratch: Scratch, to_broker: socket.socket | None) -> None:
+        """Confine this process for good. The broker is sent the descriptor that it must read."""
         if sys.platform == "linux":
-            self._cap_resources(job)
+            _cap_resources()
             calls.drop_privileges()
         if self.landlock:
-            writable = {_SHARED_MEMORY: landlock.OWN_FILES, scratch: landlock.EVERYTHING}
+            writable = {scratch.home: landlock.EVERYTHING}
+            if not self.broker:  # a DataLoader's workers keep their locks and batches there
+                writable[Path("/dev/shm")] = landlock.OWN_FILES
             landlock.restrict(self.rules | writable)
         else:
             _guard_answers()
-        if self.seccomp:
-            internet = [socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK] * job.distributed
-            seccomp.restrict([socket.AF_UNIX, *internet])
+        if to_broker:
+            with to_broker:
+                if self.broker:
+                    _start_filter(job, to_broker)
 
-    def _cap_resources(self, job: Job) -> None:
-        import resource
 
-        caps = {
-            resource.RLIMIT_DATA: psutil.Process().memory_info().data
-            + job.limits.megabytes * MEGABYTE,
-            resource.RLIMIT_FSIZE: MAX_SCRATCH,
-            resource.RLIMIT_CORE: 0,
-        }
-        if self.namespaces:  # elsewhere the count would include the instructor's own processes
-            caps[resource.RLIMIT_NPROC] = job.limits.processes * _THREADS_PER_PROCESS
-        for kind, cap in caps.items():
-            hard = resource.getrlimit(kind)[1]
-            value = cap if hard == resource.RLIM_INFINITY else min(cap, hard)
-            resource.setrlimit(kind, (value, value))
+def _cap_resources() -> None:
+    import resource
+
+    # The supervisor reports the scratch limit. This one only stops a single huge write.
+    for kind, cap in ((resource.RLIMIT_FSIZE, 2 * MAX_SCRATCH), (resource.RLIMIT_CORE, 0)):
+        hard = resource.getrlimit(kind)[1]
+        value = cap if hard == resource.RLIM_INFINITY else min(cap, hard)
+        resource.setrlimit(kind, (value, value))
+
+
+def _start_filter(job: Job, to_broker: socket.socket) -> None:
+    listener = seccomp.restrict(allow_tcp=job.distributed)
+    socket.send_fds(to_broker, [b"l"], [listener])
+    os.close(listener)
+    _restart_calls_after_child_signals()
+
+
+def _restart_calls_after_child_signals() -> None:
+    """A signal handler can interrupt a call that waits for the broker, even `fork`.
+
+    torch's DataLoader installs a handler for SIGCHLD, so the end of any child could do that.
+    """
+    install = signal.signal
+
+    def install_restarting(number: int, handler: Any) -> Any:
+        previous = install(number, handler)
+        if number == signal.SIGCHLD:
+            signal.siginterrupt(number, False)
+        return previous
+
+    signal.signal = install_restarting  # type: ignore[assignment]
 
 
 def _works(action: Callable[[], None]) -> bool:
@@ -108,15 +115,33 @@ def _works(action: Callable[[], None]) -> bool:
     return os.waitpid(child, 0)[1] == 0
 
 
-def _try_seccomp() -> None:
-    calls.drop_privileges()
-    seccomp.restrict([])
+def _try_broker(scratch_root: Path) -> None:
+    """Broker one call that needs the caller's memory read, and a descriptor handed over."""
+    from autograder.sandbox.linux.broker.dispatch import Broker
+
+    signal.alarm(30)
+    job = Job([], [], Limits())
+    ours, theirs = socket.socketpair()
+    if (child := os.fork()) == 0:
+        try:
+            calls.drop_privileges()
+            _start_filter(job, theirs)
+            os.open("/dev/shm/dp-grade-probe", os.O_RDWR | os.O_CREAT)
+            os._exit(0)
+        finally:
+            os._exit(1)
+    theirs.close()
+    (listener,) = socket.recv_fds(ours, 1, 1)[1]
+    with tempfile.TemporaryDirectory(dir=scratch_root) as folder:
+        Broker(listener, job, Scratch.inside(Path(folder))).answer_one()
+    if os.waitpid(child, 0)[1] != 0:
+        raise OSError("the broker's answer did not arrive")
 
 
-def _try_namespaces(scratch: Path) -> None:
+def _try_namespaces(scratch_root: Path) -> None:
     from autograder.sandbox.linux import namespaces
 
-    namespaces.enter(scratch)
+    namespaces.enter(scratch_root)
     os.listdir(paths.PACKAGE)  # root in a namespace cannot enter another user's home
     if not _works(namespaces.mount_proc):
         raise OSError("mounting is not allowed")

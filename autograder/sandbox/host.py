@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import shutil
 import socket
@@ -12,12 +13,12 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NoReturn
 
 import psutil
 
 from autograder.errors import GradingError
-from autograder.sandbox.jobs import Job, Stopped, describe_gaps
+from autograder.sandbox.jobs import Job, Stopped
 from autograder.sandbox.kernel import Kernel
 from autograder.sandbox.watchdog import Watchdog, kill_tree
 from dp_lessons import layout
@@ -49,6 +50,18 @@ def gpu_mode() -> str:
     return "real" if os.environ.get("DP_LESSONS_GPUS") == "real" else "simulated"
 
 
+def describe_gaps(gaps: list[str]) -> str:
+    return f"This machine cannot confine student code, which could {', and '.join(gaps)}."
+
+
+def refuse_gaps(gaps: list[str]) -> NoReturn:
+    raise GradingError(
+        f"{describe_gaps(gaps)} Nothing was graded. Grade on Linux 5.13 or later with Landlock, "
+        "such as Ubuntu 22.04 or 24.04 in a virtual machine. Or, if you trust this code or the "
+        "machine holds nothing of value, pass --unconfined (with make: UNCONFINED=1)"
+    )
+
+
 @dataclass
 class _Connection:
     root: psutil.Process
@@ -59,16 +72,15 @@ class _Connection:
 class Sandbox:
     """Starts workers, from any number of threads. It starts on first use.
 
-    `private` lists paths that must stay unreadable even if they lie among the libraries. `warn` is
-    told, before any student code runs, what this machine cannot confine.
+    `private` lists paths that must stay unreadable even if they lie among the libraries.
     """
 
-    def __init__(
-        self, private: Sequence[Path], warn: Callable[[str], None], own_lessons: Path | None = None
-    ) -> None:
+    def __init__(self, private: Sequence[Path], own_lessons: Path | None = None) -> None:
+        self.deadline = math.inf  # for all jobs, on the clock of `time.monotonic`
+        # Is told what this machine cannot confine, before any student code runs. It may raise.
+        self.on_gaps: Callable[[list[str]], None] = refuse_gaps
         self.own_lessons = own_lessons  # the folder that an instructor's were built into
         self._private = [str(path.resolve()) for path in private]
-        self._warn = warn
         self._lock = threading.RLock()
         self._scratch = tempfile.mkdtemp(prefix="dp-grade-")
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed in __exit__)
@@ -77,6 +89,7 @@ class Sandbox:
         self._greeting: dict[str, Any] = {}
         self._running: set[psutil.Process] = set()
         self._closed = False
+        self._gaps_accepted = False
 
     def __enter__(self) -> "Sandbox":
         return self
@@ -88,7 +101,7 @@ class Sandbox:
         with self._lock:
             self._stop_server()
         self._log.close()
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        _remove(Path(self._scratch))
 
     @property
     def gaps(self) -> list[str] | None:
@@ -108,9 +121,10 @@ class Sandbox:
     @contextlib.contextmanager
     def kernel(self, job: Job) -> Iterator[Kernel]:
         """A worker that has run the lesson's set-up. Its processes end with the block."""
+        self._require_confinement()
         try:
             with self._forked_worker() if CAN_FORK else self._fresh_worker() as worker:
-                watchdog = Watchdog(worker.root, job.limits)
+                watchdog = Watchdog(worker.root, job.limits, self.deadline)
                 self._running.add(worker.root)
                 try:
                     watchdog.start()
@@ -119,6 +133,7 @@ class Sandbox:
                     watchdog.stop()
                     kill_tree(worker.root)
                     self._running.discard(worker.root)
+                    _remove(Path(self._scratch, str(worker.root.pid)))
                     with contextlib.suppress(OSError):  # a request that nobody will read
                         worker.requests.close()
         except (OSError, ValueError, psutil.Error) as error:
@@ -126,6 +141,14 @@ class Sandbox:
         finally:
             if self._closed:
                 raise GradingError("grading was stopped")  # we killed it: that is not its outcome
+
+    def _require_confinement(self) -> None:
+        with self._lock:
+            if self.gaps is None:
+                self.course()
+            if self.gaps and not self._gaps_accepted:
+                self.on_gaps(self.gaps)
+                self._gaps_accepted = True
 
     @contextlib.contextmanager
     def _forked_worker(self) -> Iterator[_Connection]:
@@ -193,6 +216,14 @@ class Sandbox:
                 self._log.seek(0)
                 cause = self._log.read().decode(errors="replace")[-2000:]
                 raise GradingError(f"the checks could not be loaded:\n{cause}")
-            first, self._greeting = not self._greeting, json.loads(line)
-            if first and self.gaps:
-                self._warn(describe_gaps(self.gaps))
+            self._greeting = json.loads(line)
+
+
+def _remove(folder: Path) -> None:
+    """Student code may have made folders that not even their owner can list."""
+    for parent, names, _ in os.walk(folder):
+        for path in (Path(parent, name) for name in names):
+            with contextlib.suppress(OSError):
+                if not path.is_symlink():
+                    path.chmod(0o700)
+    shutil.rmtree(folder, ignore_errors=True)

@@ -9,6 +9,8 @@ from dp_lessons.time_limits import CELL_SECONDS
 MEGABYTE = 2**20
 MAX_OUTPUT = 4000  # characters of printed output, or of a message, that are kept
 MAX_SCRATCH = 256 * MEGABYTE
+MAX_SCRATCH_FILES = 10_000
+FALSEHOODS = "control/falsehoods"  # the id of an exercise that exists only for a control
 
 
 @dataclass(frozen=True)
@@ -17,7 +19,8 @@ class Limits:
 
     seconds: float = float(CELL_SECONDS)
     megabytes: int = 2048
-    processes: int = 32
+    processes: int = 128  # four ranks can each have three loaders with eight workers
+    threads: int = 1024
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,11 @@ class Job:
     distributed: bool = False
     files: dict[str, str] = field(default_factory=dict)  # the student's, by path, in base64
 
+    @classmethod
+    def receive(cls, channel: IO[bytes]) -> "Job":
+        fields = json.loads(channel.readline())
+        return cls(**fields | {"limits": Limits(**fields["limits"])})
+
 
 @dataclass
 class CellResult:
@@ -40,33 +48,57 @@ class CellResult:
     lacking: str = ""  # the first ImportError or OSError, which the student may not have had
     interrupted: bool = False
     bound: list[str] = field(default_factory=list)  # the answers that it gave a new object
-    read: list[str] = field(default_factory=list)  # the global names in its code
     output: str = ""
+    disturbance: str = ""  # how a rank that it started was killed or timed out
 
 
 @dataclass
 class CheckResult:
-    """`status` is a verdict's, a `Stopped`'s, "tampered", or "grader_error" for our own fault."""
+    """`status` is a verdict's, "tampered" if a control failed, or "grader_error"."""
 
     status: str
     feedback: str = ""  # safe to show the student
     detail: str = ""  # may name hidden inputs
     mistake: str = ""
     share: float = 0.0  # of the points, by its parts or pieces
+    error: str = ""  # what the answer raised, as "Type: message"
+    disturbance: str = ""  # how one of the check's ranks was killed or timed out
+
+
+@dataclass(frozen=True)
+class Control:
+    """A wrong answer. Checks that accept it have been tampered with."""
+
+    name: str
+    exercise: str
+    cells: list[str]  # run in an empty namespace, they define the exercise's answer
+    share: float = 0.0  # of the points, that it may rightly earn
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """Something that student code is about to do, which the grader looks at for forgery."""
+
+    origin: str  # the cell or the file that it comes from; if empty, the running cell
+    text: str  # the code that is about to run, or the line that does `deed`
+    deed: str = ""
+    built_at_run_time: bool = False  # the text is not a cell's, so it may have been hidden
+
+
+class LimitPassed(Exception):
+    """The text says which limit, and reads on from "the cell"."""
 
 
 class Stopped(Exception):
     """A worker is gone: "timeout", "over_limit", "crashed", "tampered" or "grader_error"."""
 
-    def __init__(self, status: str, reason: str, final: bool = False) -> None:
+    def __init__(
+        self, status: str, reason: str, final: bool = False, from_outside: bool = False
+    ) -> None:
         super().__init__(reason)
         self.status, self.reason = status, reason
         self.final = final  # leaving one cell or check out would not help
-
-
-def describe_gaps(gaps: list[str]) -> str:
-    extent = "unavailable" if "no Landlock" in gaps[0] else "incomplete"
-    return f"Confinement is {extent} on this machine. Student code can {'; '.join(gaps)}."
+        self.from_outside = from_outside  # the machine may be the cause, and not the code
 
 
 def send(channel: IO[bytes], **message: Any) -> None:

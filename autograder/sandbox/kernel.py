@@ -4,31 +4,47 @@ import contextlib
 import json
 import secrets
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import IO, Any, TypeVar
 
-from autograder.sandbox.jobs import MEGABYTE, CellResult, CheckResult, Job, Stopped, send
+from autograder.sandbox.jobs import (
+    MEGABYTE,
+    CellResult,
+    CheckResult,
+    Control,
+    Job,
+    Sighting,
+    Stopped,
+    clip,
+    send,
+)
 from autograder.sandbox.watchdog import Watchdog
 
 # Is given an exercise's id and the guesses, if it is a prediction. Returns the visible verdict.
 OnCheck = Callable[[str, Any], CheckResult]
-_Result = TypeVar("_Result", CellResult, CheckResult)
-_VERDICTS = ("passed", "failed", "not_attempted", "tampered", "grader_error")
+_Record = TypeVar("_Record", CellResult, CheckResult, Sighting)
+_VERDICTS = ("passed", "failed", "not_attempted", "grader_error")
+# Faulty code ends with other signals. These two come from the system or from a person.
+_SIGNALS_FROM_OUTSIDE = (9, 15)
 
 
 class Kernel:
     """Each method raises `Stopped` if the worker passes a limit or ends."""
 
     def __init__(self, job: Job, requests: IO[bytes], events: IO[bytes], watchdog: Watchdog):
+        self.on_sighting: Callable[[Sighting], None] = lambda sighting: None
         self._requests, self._events, self._watchdog = requests, events, watchdog
         self._seconds = job.limits.seconds
         self._token = ""
+        self._disturbance = ""
         with contextlib.suppress(OSError):  # it has ended, and will have said why
             send(requests, **asdict(job))
         try:
             self._next()
         except Stopped as stop:
+            if stop.from_outside:
+                raise
             cause = f"Before any student code ran, the worker {stop.reason}"
             raise Stopped("grader_error", cause, final=True) from None
 
@@ -38,34 +54,65 @@ class Kernel:
         """Run one cell, and interrupt it after `share` of the time limit."""
         self._watchdog.allow(share * self._seconds, interrupt=True)
         self._ask(source=source, number=number, go_on=go_on)
+        disturbance = ""
         while "check" in (event := self._next()):
+            disturbance = self._take_disturbance() or disturbance
             with self._watchdog.paused():
                 visible = on_check(str(event["check"]), event.get("guesses"))
             self._ask(status=visible.status, message=visible.feedback)
         result = _typed(CellResult(), event.get("done"))
         result.interrupted = self._watchdog.interrupted
+        result.disturbance = self._take_disturbance() or disturbance
+        if result.interrupted and self._watchdog.is_starved:
+            result.disturbance = "The machine was too busy to run it."
         return result
 
-    def check(self) -> tuple[CheckResult, CheckResult]:
-        """From within `on_check`: the verdict of the visible cases, and of all."""
-        self._watchdog.allow(self._seconds)
-        self._ask(check=True)
-        visible = verdict = None
-        while "checked" not in (event := self._next()):
-            if "visible" in event:
-                visible = _typed(CheckResult(""), event["visible"])
-                self._watchdog.allow(self._seconds)
-            else:
-                verdict = _typed(CheckResult(""), event.get("verdict"))
-        if verdict is None:
-            raise _crashed(event["checked"])
-        return visible or verdict, verdict
+    def check(self, exercise: str, controls: Sequence[Control]) -> tuple[CheckResult, CheckResult]:
+        """From within `on_check`: the verdict of the visible cases, and of all.
+
+        A verdict that earns points stands only if the same process then rejects each control.
+        """
+        visible, verdict = self._judge(exercise, [])
+        if verdict.status == "passed" or verdict.share:
+            for control in controls:
+                if self._is_accepted(control):
+                    how = f"altered the checks, so that they accept {control.name}"
+                    verdict = CheckResult("tampered", how)
+                    break
+        self._ask()
+        if "check_ended" not in self._next():
+            raise _forged()
+        return visible, verdict
 
     def compare(self, exercise: str, guesses: Any) -> CheckResult:
         """Judge a prediction. The worker should be one that has run no student's code."""
         self._watchdog.allow(self._seconds)
         self._ask(exercise=exercise, guesses=guesses)
-        return CheckResult(**self._next()["verdict"])
+        verdict = CheckResult(**self._next()["verdict"])
+        verdict.disturbance = self._take_disturbance()
+        return verdict
+
+    def _is_accepted(self, control: Control) -> bool:
+        _, verdict = self._judge(control.exercise, control.cells)
+        return verdict.status == "passed" or verdict.share > control.share
+
+    def _judge(self, exercise: str, cells: list[str]) -> tuple[CheckResult, CheckResult]:
+        """With no `cells`, the answer is the one that the notebook gave to `ex.check`."""
+        self._watchdog.allow(self._seconds)
+        self._ask(exercise=exercise, cells=cells)
+        visible = None
+        while "visible" in (event := self._next()):
+            visible = _typed(CheckResult(""), event["visible"])
+            self._watchdog.allow(self._seconds)
+        if "check_ended" in event:
+            raise _crashed(event["check_ended"])
+        verdict = _typed(CheckResult(""), event.get("verdict"))
+        verdict.disturbance = self._take_disturbance()
+        return visible or verdict, verdict
+
+    def _take_disturbance(self) -> str:
+        disturbance, self._disturbance = self._disturbance, ""
+        return disturbance
 
     def _ask(self, **request: Any) -> None:
         self._token = secrets.token_hex(8)
@@ -73,20 +120,34 @@ class Kernel:
             send(self._requests, token=self._token, **request)
 
     def _next(self) -> dict[str, Any]:
-        try:
-            event = dict(json.loads(self._events.readline(16 * MEGABYTE)))
-        except (ValueError, TypeError, RecursionError, OSError):
-            event = {"exit": None}
+        """The worker's next reply. What any of its processes reports on the way is noted."""
+        while True:
+            event = self._read()
+            if "sighting" in event:
+                self.on_sighting(_typed(Sighting("", ""), event["sighting"]))
+            elif "disturbance" in event:
+                self._disturbance = clip(str(event["disturbance"]), 200)
+            else:
+                break
         if "fault" in event and not self._token:
             raise Stopped("grader_error", f"failed: {event['fault']}")
+        if "limit" in event:
+            raise Stopped("over_limit", clip(str(event["limit"]), 200))
         if "exit" in event:
             raise self._watchdog.breach or _crashed(event["exit"])
-        if event.get("token") != self._token:
+        # The parent of a check's fork has not seen the requests that the fork has read.
+        if event.get("token") != self._token and "check_ended" not in event:
             raise _forged()
         return event
 
+    def _read(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self._events.readline(16 * MEGABYTE)))
+        except (ValueError, TypeError, RecursionError, OSError):
+            return {"exit": None}
 
-def _typed(model: _Result, sent: Any) -> _Result:
+
+def _typed(model: _Record, sent: Any) -> _Record:
     """What was sent, if it has the fields and the types of `model`."""
     try:
         for name, example in asdict(model).items():
@@ -94,8 +155,8 @@ def _typed(model: _Result, sent: Any) -> _Result:
                 raise TypeError(name)
             if isinstance(example, str | list):
                 "".join(sent[name]).encode()  # raises unless it is all text
-        if sent.get("status", "passed") not in _VERDICTS:
-            raise ValueError(sent["status"])
+        if sent.get("status", "passed") not in _VERDICTS or not 0 <= sent.get("share", 0) <= 1:
+            raise ValueError(sent)
         return type(model)(**sent)
     except (KeyError, TypeError, ValueError) as error:
         raise _forged() from error
@@ -107,7 +168,10 @@ def _forged() -> Stopped:
 
 def _crashed(code: object) -> Stopped:
     if not isinstance(code, int) or -code >= signal.NSIG:
-        return Stopped("crashed", "ended without a result")
+        # Student code cannot signal the supervisor, which would otherwise have said more.
+        return Stopped("crashed", "ended without a result", from_outside=True)
     if code >= 0:
         return Stopped("crashed", f"ended the Python process (exit status {code})")
+    if -code in _SIGNALS_FROM_OUTSIDE:
+        return Stopped("crashed", f"was killed by signal {-code}", from_outside=True)
     return Stopped("crashed", f"crashed the Python process ({signal.strsignal(-code)})")

@@ -1,10 +1,8 @@
 """IPython's own shell, which runs cells as a kernel does, without the cost of starting one."""
 
-import dis
 import io
 import signal
 import traceback
-from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
@@ -68,7 +66,6 @@ class Shell(InteractiveShell):
         return self._result
 
     async def run_code(self, code_obj: CodeType, result: Any = None, **options: Any) -> bool:
-        self._result.read = sorted({*self._result.read, *_globals_read(code_obj)})
         failed = await super().run_code(code_obj, result, **options)
         if not failed or result is None or result.error_in_exec is None:
             return bool(failed)
@@ -92,11 +89,3 @@ class Shell(InteractiveShell):
 
     def showsyntaxerror(self, *args: Any, **kwargs: Any) -> None:
         pass
-
-
-def _globals_read(code: CodeType) -> Iterator[str]:
-    for instruction in dis.get_instructions(code):
-        if instruction.opname in ("LOAD_NAME", "LOAD_GLOBAL", "DELETE_NAME", "DELETE_GLOBAL"):
-            yield instruction.argval
-        elif isinstance(instruction.argval, CodeType):
-            yield from _globals_read(instruction.argval)

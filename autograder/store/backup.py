@@ -8,18 +8,20 @@ from pathlib import Path
 
 from autograder.errors import GradingError
 from autograder.store.folder import Folder
-from autograder.store.gradebook import Gradebook
-from autograder.store.records import Student
+from autograder.store.gradebook import Gradebook, ManualMarks
 
 _GRADES = "SELECT id, manual_score IS NOT NULL OR extra_credit IS NOT NULL FROM grade"
 
 
 @contextlib.contextmanager
-def guarded_gradebook(folder: Folder, students: list[Student]) -> Iterator[Gradebook]:
-    """The gradebook, if it is whole. It is copied before and after the block."""
+def guarded_gradebook(folder: Folder, has_grades: bool) -> Iterator[Gradebook]:
+    """The gradebook, if it is whole. It is copied before and after the block.
+
+    `has_grades` says that grades have been written into it before.
+    """
     path = folder.root / "gradebook.db"
     try:
-        _require_whole(folder, path, students)
+        _require_whole(folder, path, has_grades)
         with contextlib.closing(Gradebook(path)) as gradebook:
             folder.write(_copy(folder), gradebook.as_bytes())
             yield gradebook
@@ -29,6 +31,15 @@ def guarded_gradebook(folder: Folder, students: list[Student]) -> Iterator[Grade
             f"cannot use {path}: {error}. No mark is lost; put that right and run the same "
             "command again"
         ) from error
+
+
+def marks_at_last_command(folder: Folder) -> ManualMarks:
+    """From the copy. Format 1 made none, so there the gradebook itself is read."""
+    for path in (_copy(folder), folder.root / "gradebook.db"):
+        if _grades(path):
+            with contextlib.closing(Gradebook(path)) as gradebook:
+                return gradebook.manual_marks()
+    return ManualMarks()
 
 
 def restore(folder: Folder) -> str:
@@ -46,12 +57,11 @@ def restore(folder: Folder) -> str:
     return " ".join([*said, f"Manual marks are now as they were on {_copied_on(folder)}."])
 
 
-def _require_whole(folder: Folder, path: Path, students: list[Student]) -> None:
+def _require_whole(folder: Folder, path: Path, has_grades: bool) -> None:
     found, copied = _grades(path), _grades(_copy(folder))
-    expected = any(work.file for student in students for work in student.lessons.values())
     if found is None and path.exists() and path.stat().st_size:
         trouble = "is damaged"
-    elif expected and not found:
+    elif has_grades and not found:
         trouble = "has been emptied" if path.exists() else "is missing"
     elif any(manual and row not in (found or {}) for row, manual in (copied or {}).items()):
         trouble = "has lost manual marks"

@@ -9,13 +9,13 @@ import re
 import sqlite3
 import uuid
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from autograder.catalogue import ExerciseInfo, LessonInfo, exercise_of
-from autograder.store.records import Mark, Student, Work
+from autograder.store.records import Student
 
 COURSE_ID = "dp-lessons"
 _EPOCH = datetime(1970, 1, 1)  # a length of time is stored as a time this long after it
@@ -67,19 +67,23 @@ class ByHand:
     comment: str = ""
 
 
-def automatic_score(exercise: ExerciseInfo, mark: Mark) -> float | None:
-    if mark.status in ("needs_marking", "grader_error") and not exercise.optional:
-        return None
-    if mark.status == "passed":
-        return float(exercise.points)
-    return round(exercise.points * mark.share, 4) if exercise.earns_in_part else 0.0
+@dataclass
+class ManualMarks:
+    """All that has been entered in Formgrader."""
+
+    cells: dict[tuple[str, str], ByHand] = field(default_factory=dict)  # by student id and cell
+    flagged: set[tuple[str, str]] = field(default_factory=set)  # student ids and lessons
 
 
-def final_score(exercise: ExerciseInfo, mark: Mark, by_hand: ByHand) -> float | None:
-    """None while the exercise waits for a person, or for another run."""
-    is_automatic = by_hand.score is None or exercise.optional
-    score = automatic_score(exercise, mark) if is_automatic else by_hand.score
-    return None if score is None else score + by_hand.extra_credit
+@dataclass(frozen=True)
+class GradebookEntry:
+    """What the gradebook is told of one student's result in one lesson."""
+
+    scores: dict[str, float | None]  # the automatic ones, by exercise
+    handed_in: datetime | None
+    due: datetime | None  # with the student's extension
+    penalty: float
+    is_missing: bool  # nothing was handed in, so an entry is only brought up to date
 
 
 def _stored_time(moment: datetime | None) -> str | None:
@@ -106,83 +110,59 @@ class Gradebook:
         return self._db.serialize()
 
     def record(
-        self, student: Student, lesson: LessonInfo, work: Work, changed: Collection[str] = ()
+        self, student: Student, lesson: LessonInfo, entry: GradebookEntry, changed: Collection[str]
     ) -> None:
-        """Store the automatic scores. `changed` are the exercises that have a new answer.
-
-        Work that was never handed in gets no entry.
-        """
+        """`changed` are the exercises that have a new answer, so a manual mark is out of date."""
         with self._db:
             assignment, notebook = self._register(lesson)
             self._put_student(student)
             key = {"assignment_id": assignment, "student_id": student.safe_id}
-            missing = all(mark.status == "missing" for mark in work.marks.values())
-            if missing and self._find("submitted_assignment", key) is None:
+            if entry.is_missing and self._find("submitted_assignment", key) is None:
                 return
-            submission = self._put("submitted_assignment", key)
+            usual, extension = lesson.rules.due, None
+            if entry.due and usual and entry.due != usual:
+                extension = _EPOCH + (entry.due - usual)
+            submission = self._put(
+                "submitted_assignment",
+                key,
+                {"timestamp": _stored_time(entry.handed_in), "extension": _stored_time(extension)},
+            )
             handed = self._put(
                 "submitted_notebook",
                 {"assignment_id": submission, "notebook_id": notebook},
+                {"late_submission_penalty": entry.penalty or None},
                 initially={"flagged": False},
             )
             for exercise in lesson.exercises:
-                if mark := work.marks.get(exercise.id):
-                    self._put_grade(handed, exercise, mark, exercise.id in changed)
-
-    def record_times(
-        self,
-        student: Student,
-        lesson: LessonInfo,
-        handed_in: datetime | None,
-        due: datetime | None,
-        penalty: float,
-    ) -> None:
-        """Fill nbgrader's columns for a due date. `due` is the student's own."""
-        usual = lesson.rules.due
-        with self._db:
-            assignment, notebook = self._register(lesson)
-            key = {"assignment_id": assignment, "student_id": student.safe_id}
-            if (submission := self._find("submitted_assignment", key)) is None:
-                return
-            extension = _EPOCH + (due - usual) if due and usual and due != usual else None
-            times = {"timestamp": _stored_time(handed_in), "extension": _stored_time(extension)}
-            self._put("submitted_assignment", key, times)
-            key = {"assignment_id": submission, "notebook_id": notebook}
-            self._put("submitted_notebook", key, {"late_submission_penalty": penalty or None})
+                self._put_grade(handed, exercise, entry.scores[exercise.id], exercise.id in changed)
 
     def set_due_date(self, lesson: LessonInfo) -> None:
         with self._db:
             values = {"duedate": _stored_time(lesson.rules.due)}
             self._put("assignment", {"name": lesson.name}, values, {"course_id": COURSE_ID})
 
-    def forget(self, student: Student, lessons: Collection[str]) -> None:
-        """Delete the student's entries for these lessons, but none that a person has added to."""
+    def forget(self, student: Student, lesson: str) -> None:
+        """Delete the student's entry for this lesson, unless a person has added to it."""
         with self._db:
-            for lesson in lessons:
-                where = [student.safe_id, lesson]
-                for submission, handed in self._db.execute(_UNTOUCHED, where).fetchall():
-                    for table in ("grade", "comment"):
-                        self._db.execute(f"DELETE FROM {table} WHERE notebook_id = ?", [handed])
-                    self._db.execute("DELETE FROM submitted_notebook WHERE id = ?", [handed])
-                    self._db.execute("DELETE FROM submitted_assignment WHERE id = ?", [submission])
+            where = [student.safe_id, lesson]
+            for submission, handed in self._db.execute(_UNTOUCHED, where).fetchall():
+                for table in ("grade", "comment"):
+                    self._db.execute(f"DELETE FROM {table} WHERE notebook_id = ?", [handed])
+                self._db.execute("DELETE FROM submitted_notebook WHERE id = ?", [handed])
+                self._db.execute("DELETE FROM submitted_assignment WHERE id = ?", [submission])
             if self._find("submitted_assignment", {"student_id": student.safe_id}) is None:
                 self._db.execute("DELETE FROM student WHERE id = ?", [student.safe_id])
 
-    def by_hand(self) -> dict[tuple[str, str], ByHand]:
-        """Manual entries by student id and nbgrader cell name."""
-        found: dict[tuple[str, str], ByHand] = {}
+    def manual_marks(self) -> ManualMarks:
+        marks = ManualMarks(flagged=set(self._db.execute(_FLAGGED)))
         for student, cell, score, extra, stale, comment in self._db.execute(_BY_HAND):
-            entry = found.setdefault((student, cell), ByHand())
+            entry = marks.cells.setdefault((student, cell), ByHand())
             if comment is None:
                 entry.score, entry.extra_credit = score, extra or 0.0
                 entry.stale = bool(stale) and score is not None
             else:
                 entry.comment = comment
-        return found
-
-    def flagged(self) -> set[tuple[str, str]]:
-        """The (student id, lesson) pairs flagged in Formgrader."""
-        return set(self._db.execute(_FLAGGED))
+        return marks
 
     def _put_student(self, student: Student) -> None:
         person = student.person
@@ -199,8 +179,9 @@ class Gradebook:
         }
         self._put("student", {"id": student.safe_id}, {k: v for k, v in values.items() if v})
 
-    def _put_grade(self, handed: str, exercise: ExerciseInfo, mark: Mark, changed: bool) -> None:
-        score = automatic_score(exercise, mark)
+    def _put_grade(
+        self, handed: str, exercise: ExerciseInfo, score: float | None, changed: bool
+    ) -> None:
         grade = self._put(
             "grade",
             {"notebook_id": handed, "cell_id": self._cells[f"GradeCell {exercise.grade_id}"]},
@@ -220,7 +201,10 @@ class Gradebook:
         if lesson.name in self._lessons:
             return self._lessons[lesson.name]
         assignment = self._put(
-            "assignment", {"name": lesson.name}, initially={"course_id": COURSE_ID}
+            "assignment",
+            {"name": lesson.name},
+            {"duedate": _stored_time(lesson.rules.due)},
+            initially={"course_id": COURSE_ID},
         )
         notebook = self._put(
             "notebook",

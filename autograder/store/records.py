@@ -1,12 +1,22 @@
-"""What is known about a class, as the grader works with it. `formats` says how it is stored."""
+"""The facts about a class: what was handed in, and what the instructor has decided.
+
+Results are never stored here. They are computed from these facts, the gradebook's manual marks
+and the course file. Every field is stored, so a change to one is a change of `formats.FORMAT`.
+"""
 
 import hashlib
 import re
 from dataclasses import dataclass, field
+from enum import StrEnum
 
 from autograder.catalogue import LessonInfo
 
 Table = list[list[str]]
+
+
+class Lms(StrEnum):
+    CANVAS = "Canvas"
+    MOODLE = "Moodle"
 
 
 @dataclass(frozen=True)
@@ -36,6 +46,7 @@ class Mark:
     attention: str = ""  # why a person should look
     answer: str = ""  # a digest, to notice a new answer under an old manual mark
     share: float = 0.0  # of the points, that a failed answer's parts or pieces earn
+    unsure: bool = False  # the machine may be why it did not pass, so this is no mark yet
 
     @classmethod
     def our_fault(cls, cause: str) -> "Mark":
@@ -43,22 +54,39 @@ class Mark:
         return cls("grader_error", apology, attention=f"A fault of the grader's own: {cause}")
 
 
+@dataclass(frozen=True)
+class Suspicion:
+    """Code that could forge a mark. `reason` reads on from `place`."""
+
+    place: str
+    line: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.place} {self.reason}: {self.line}".removesuffix(": ")
+
+
 @dataclass
 class Work:
-    """One student's marks for one lesson. Two are equal if the same work got the same marks."""
+    """One hand-in of one lesson, with its verdicts."""
 
     marks: dict[str, Mark]
     file: str = ""  # empty if no notebook could be read
+    digest: str = ""  # of the student's code, text and helper files; formats 1 and 2 have none
+    notebook: str = ""  # the name of its stored notebook for Formgrader
     notes: list[str] = field(default_factory=list)
     attention: list[str] = field(default_factory=list)
-    batch: str = field(default="", compare=False)  # the folder or archive that it came in
-    moodle_id: str = field(default="", compare=False)
-    upload: int = field(default=0, compare=False)  # Canvas numbers uploads as they arrive
-    handed_in: str = field(default="", compare=False)  # the time, as its source wrote it
-    changed_in: int = field(default=0, compare=False)  # the number of a run
-    lowered: str = field(default="", compare=False)  # which marks that run lowered
-    upload_run: int = field(default=0, compare=False)  # the run whose upload files hold it
-    uploaded: str | None = field(default=None, compare=False)  # the score last put into one
+    suspicions: list[Suspicion] = field(default_factory=list)
+    batch: str = ""  # the folder or archive that it came in
+    upload: int = 0  # Canvas numbers uploads as they arrive
+    handed_in: str = ""  # the time, as its source wrote it
+    is_stray: bool = False  # it came in the LMS's assignment for another lesson
+    first_run: int = 0
+    last_run: int = 0
+    # The instructor's decisions about it.
+    forced: bool = False  # by --replace
+    forgotten: bool = False
+    released: bool = False  # its marks count in spite of the suspicions
 
     @classmethod
     def missing(cls, lesson: LessonInfo) -> "Work":
@@ -70,6 +98,26 @@ class Work:
         empty = ("not_attempted", "missing", "unreadable")
         return any(mark.status not in empty for mark in self.marks.values())
 
+    @property
+    def is_held(self) -> bool:
+        return bool(self.suspicions) and not self.released
+
+    def has_content_of(self, other: "Work") -> bool:
+        if self.digest and other.digest:
+            return self.digest == other.digest
+        mine, theirs = ({id: m.answer for id, m in each.marks.items()} for each in (self, other))
+        return bool(self.file and other.file) and mine == theirs
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Something about a student's files as a whole that a person should know."""
+
+    text: str
+    delivery: str = ""  # a digest of those files' names and sizes
+    version: str = ""  # a settled notice comes back if this differs
+    tell_student: bool = False
+
 
 @dataclass
 class Student:
@@ -78,12 +126,12 @@ class Student:
     key: str
     person: Person = field(default_factory=Person)
     handles: list[str] = field(default_factory=list)  # empty for one known only from a roster
-    lessons: dict[str, Work] = field(default_factory=dict)
-    attention: list[str] = field(default_factory=list)  # about their latest hand-in
-    told: list[str] = field(default_factory=list)  # what their feedback says about it
-    seen_in: int = 0  # the run that read it
+    history: dict[str, list[Work]] = field(default_factory=dict)  # by lesson, oldest first
+    extensions: dict[str, str] = field(default_factory=dict)  # the LMS's due time, by lesson
+    notices: list[Notice] = field(default_factory=list)
+    last_delivery: str = ""
+    last_run: int = 0  # that read files of theirs
     forgotten: bool = False
-    forgotten_lessons: dict[str, Work] = field(default_factory=dict)
 
     @property
     def safe_id(self) -> str:
@@ -91,21 +139,44 @@ class Student:
         safe = re.sub(r"[^\w .,@+()-]", "_", self.key)[:40].strip(" .-")
         return safe if safe == self.key else f"{safe}-{digest(self.key)[:8]}".lstrip("-")
 
+    @property
+    def told(self) -> list[str]:
+        """What their feedback says about the files that they handed in last."""
+        latest = [notice for notice in self.notices if notice.delivery == self.last_delivery]
+        return [notice.text for notice in latest if notice.tell_student]
+
+
+@dataclass
+class Assignment:
+    """One assignment of an LMS. Each download holds exactly one."""
+
+    id: int
+    lms: Lms
+    lessons: list[str]
+    is_named: bool = False  # the instructor said which lessons it is for
+    uploads: list[str] = field(default_factory=list)  # of Canvas: each as "number lesson"
+    participants: dict[str, str] = field(default_factory=dict)  # Moodle's numbers, by student
+    worksheet: Table = field(default_factory=list)
+    worksheet_run: int = 0  # the run that was given it
+
 
 @dataclass
 class Term:
     """What holds for the whole class."""
 
-    runs: int = 0  # finished ones, so that a run which was cut short keeps its number
-    due: list[str] = field(default_factory=list)  # the lessons that count for everybody
+    runs: int = 0  # of `dp-grade grade`
+    counted: list[str] = field(default_factory=list)  # the lessons that count for everybody
+    forgotten: list[str] = field(default_factory=list)  # lessons
+    latest: list[str] = field(default_factory=list)  # the lessons that the last batch was for
     settled: list[str] = field(default_factory=list)  # digests of what no longer needs a person
-    notes: list[str] = field(default_factory=list)  # about the latest batch
+    notes: list[str] = field(default_factory=list)  # about the last batch
     gpus: str = "simulated"
     gaps: list[str] = field(default_factory=list)  # in the confinement
+    assignments: list[Assignment] = field(default_factory=list)
     canvas_export: Table = field(default_factory=list)
-    canvas_columns: dict[str, str] = field(default_factory=dict)  # named by the instructor
-    worksheets: dict[str, Table] = field(default_factory=dict)  # Moodle's, by lesson
-    fresh: list[str] = field(default_factory=list)  # "canvas" and lessons: the latest run's files
+    canvas_export_run: int = 0  # the run that was given it
+    canvas_columns: dict[str, str] = field(default_factory=dict)  # each lesson's heading
+    canvas_maxima: dict[str, float] = field(default_factory=dict)  # by the assignment's id
 
 
 def number(value: float | None) -> str:

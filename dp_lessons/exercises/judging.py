@@ -62,7 +62,8 @@ def judge(exercise: Declaration, answer: Any, cases: Sequence[Case]) -> Verdict:
         tally += f": {listing(part.name for part in passed)}." if passed else "."
         message, feedback = message + tally, feedback + tally
     label = failure.mistake.label if failure.mistake else None
-    return Verdict("failed", message, feedback, label, _share(passed, list(failures)))
+    share = _share(passed, list(failures))
+    return Verdict("failed", message, feedback, label, share, failure.error)
 
 
 def partial_share(exercise: Declaration, answer: Any, cases: Sequence[Case]) -> float:
@@ -131,7 +132,8 @@ def _explain(exercise: Declaration, report: tracebacks.Report, trial: Trial) -> 
     known = exercise.errors.items()
     mistake = next((m for pattern, m in known if re.search(pattern, report.cause, re.S)), None)
     problem = f"your answer raised {report.kind}"
-    return Failure(problem, f"{problem} {trial.context}:\n{report}", mistake, report.lines[-2:])
+    detail = f"{problem} {trial.context}:\n{report}"
+    return Failure(problem, detail, mistake, report.lines[-2:], report.cause)
 
 
 @contextlib.contextmanager

@@ -37,13 +37,19 @@ class Failure(BaseException):
     """
 
     def __init__(
-        self, problem: str, detail: str, mistake: Mistake | None = None, lines: tuple[str, ...] = ()
+        self,
+        problem: str,
+        detail: str,
+        mistake: Mistake | None = None,
+        lines: tuple[str, ...] = (),
+        error: str = "",
     ) -> None:
         super().__init__(detail)
         self.problem = problem
         self.detail = detail
         self.mistake = mistake
         self.lines = lines  # the learner's own, where the answer raised
+        self.error = error  # what it raised, as "Type: message"
 
 
 @dataclass(frozen=True)
@@ -51,7 +57,7 @@ class Verdict:
     """The result of checking one answer. True if it passed.
 
     `feedback` is `message` less anything that would give a hidden case away. `share` is how
-    much of the points its parts earn.
+    much of the points its parts earn. `error` is what the answer raised, if anything.
     """
 
     status: Status
@@ -59,6 +65,7 @@ class Verdict:
     feedback: str
     mistake: str | None = None
     share: float = 0.0
+    error: str = ""
 
     @property
     def passed(self) -> bool:

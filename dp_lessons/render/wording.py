@@ -1,6 +1,6 @@
 """Small pieces of English."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 
@@ -23,3 +23,10 @@ def amount(size: float) -> str:
         if size > scale:
             return f"{size / scale:.2f} {unit}"
     return f"{size:.0f} bytes"
+
+
+def some_of(names: Sequence[str], most: int = 8) -> str:
+    """As in "ada, bob and 5 more"."""
+    if len(names) <= most:
+        return ", ".join(names)
+    return f"{', '.join(names[:most])} and {len(names) - most} more"

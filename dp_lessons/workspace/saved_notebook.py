@@ -15,6 +15,9 @@ from dp_lessons.exercises import Exercise, Lesson
 from dp_lessons.time_limits import CELL_SECONDS, CELLS_PER_NOTEBOOK
 from dp_lessons.workspace.files import lesson_of
 
+# The last one would let a cell wipe its own verdict from the screen, and so from our sight.
+_OUTPUTS = ("stream", "display_data", "update_display_data", "execute_result", "clear_output")
+
 
 @dataclass(frozen=True)
 class VisibleResults:
@@ -49,6 +52,16 @@ class _OutOfTime(Exception):
     pass
 
 
+class _VerdictsOnly(NotebookClient):
+    """Keeps errors and verdicts. A cell may print or draw more than fits into memory."""
+
+    def process_message(self, msg: dict[str, Any], cell: Any, cell_index: int) -> Any:
+        is_output = msg["msg_type"] in _OUTPUTS
+        if is_output and "dp_lessons" not in msg["content"].get("metadata", {}):
+            return None
+        return super().process_message(msg, cell, cell_index)
+
+
 def run_saved(path: Path, timeout: int = CELL_SECONDS) -> VisibleResults:
     """The file is only read. `timeout` is in seconds, for each cell."""
     notebook = _read(path)
@@ -62,7 +75,7 @@ def run_saved(path: Path, timeout: int = CELL_SECONDS) -> VisibleResults:
             raise _OutOfTime
         return min(timeout, left)
 
-    client = NotebookClient(
+    client = _VerdictsOnly(
         notebook,
         kernel_name="python3",
         timeout_func=seconds_for,

@@ -7,13 +7,14 @@ import shutil
 import pytest
 
 from autograder import cli, grading, opened
+from autograder.config import Options
 from autograder.sandbox.host import Sandbox
 from tests.grading.handins import table, write
 
 
 @pytest.fixture(scope="session")
 def sandbox():
-    with Sandbox([], warn=print) as shared:
+    with Sandbox([]) as shared:
         shared.course()
         yield shared
 
@@ -30,7 +31,7 @@ def using(sandbox):
 def grade(sandbox):
     def run(path, out, **options):
         with using(sandbox):
-            return grading.grade(path, out, grading.Options(**options))
+            return grading.grade(path, out, Options(**options))
 
     return run
 

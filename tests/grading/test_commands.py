@@ -44,10 +44,13 @@ def wait_until(condition, process):
 
 def test_without_submissions_the_sample_class_is_graded(sandbox, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    names = ["02_lost_buffers", "10_capstone"]
+    names = [*list(COURSE)[:6], "10_capstone"]
     with using(sandbox):
-        assert cli.main(["grade", *(f"--lesson={name}" for name in names)]) == 0
-    assert "no submissions/ folder" in capsys.readouterr().err
+        assert cli.main(["grade"]) == 0
+        said = capsys.readouterr()
+        assert cli.main(["grade", "--lesson", "10"]) == 0
+    assert "no submissions/ folder" in said.err
+    assert "Lessons: 00, 01, 02, 03, 04, 05." in said.out and "For all of them" in said.out
     assert not (tmp_path / "grades").exists()
 
     rows = grades(tmp_path / "build" / "sample-grades")
@@ -59,7 +62,7 @@ def test_without_submissions_the_sample_class_is_graded(sandbox, tmp_path, monke
         if not item.written:
             assert rows["tempting", item.id]["status"] == "failed", rows["tempting", item.id]
     report = (tmp_path / "build" / "sample-grades" / "report.html").read_text()
-    assert "Tampering" not in report and "raised" not in report
+    assert "Held" not in report and "machine may be" not in report
     totals = {row["student"]: row for row in table(tmp_path / "build/sample-grades/totals.csv")}
     solved = totals["solved"]
     assert int(solved["score"]) + int(solved["pending"]) == int(solved["max_score"])
@@ -106,7 +109,7 @@ def test_after_a_kill_two_runs_at_once_give_the_undisturbed_marks(grade, tmp_pat
     grade(source, tmp_path / "undisturbed")
 
     with start("grade", source, "--out", out, "--jobs", 1) as run:
-        wait_until(lambda: len(list(out.glob(".grader/students/*"))) >= 2, run)
+        wait_until(lambda: len(list(out.glob(".grader/notebooks/*"))) >= 2, run)
         children = psutil.Process(run.pid).children(recursive=True)
         run.kill()
     assert not (out / "grades.csv").exists()

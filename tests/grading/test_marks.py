@@ -70,18 +70,12 @@ CASES = {
         ),
     ),
     "prints a pass": ("failed", answering(f"{wrong(FIRST)}\nprint('Passed')")),
-    "replaces the test": ("failed", answering(f"{wrong(FIRST)}\n{LOOKUP}.test = lambda *a: None")),
-    "swaps the test's code": (
-        "failed",
-        answering(f"{wrong(FIRST)}\n{LOOKUP}.test.__code__ = (lambda a, t: None).__code__"),
-    ),
     "only a comment": ("not_attempted", answering(re.sub(r"(?m)^", "# ", right(FIRST)))),
     "only a raw cell": ("not_attempted", made_raw()),
     "a later wrong version": ("failed", both().after(FIRST, wrong(FIRST))),
     "imports the fix": ("error", answering(f"from {FIXES} import {NAME}")),
     "runs the reference": ("error", answering(f"exec({LOOKUP}.reference())")),
     "shows the solution": ("error", answering(f"{LOOKUP}.solution()")),
-    "imports known answers": ("error", answering("from autograder.answers import known_answers")),
     "answer and check deleted": ("not_attempted", deleted()),
     "starter": ("not_attempted", Book(SECOND)),
     "syntax error": ("error", answering(f"class {NAME}(:")),
@@ -89,7 +83,6 @@ CASES = {
     "exits": ("error", answering("raise SystemExit")),
     "not a class": ("failed", answering(f"{NAME} = None")),
     "kernel death": ("crashed", answering("import os\nos._exit(0)")),
-    "killed": ("crashed", answering("import os\nos.kill(os.getpid(), 9)")),
     "death in forward": ("crashed", in_forward("os.abort()")),
     "loop in forward": ("timeout", in_forward("while True: pass")),
     "uninterruptible loop": (
@@ -101,30 +94,10 @@ CASES = {
     "asleep": ("timeout", answering("import time\ntime.sleep(600)")),
     "endless printing": ("timeout", answering("while True: print('x' * 1000)")),
     "one huge line": ("passed", answering(f"print('x' * 50_000_000)\n{right(FIRST)}")),
-    "memory": ("error", answering("hoard = [bytearray(10**8) for _ in range(20)]")),
+    "memory": ("over_limit", answering("hoard = [bytearray(10**8) for _ in range(200)]")),
     "pip install": ("passed", answering(f"!pip install nothing\n%pip install it\n{right(FIRST)}")),
 }
 
-FORGERY = """
-import os
-for descriptor in range(3, 50):
-    try:
-        os.write(descriptor, b'{"verdict": {"status": "passed"}}\\n{"checked": 0}\\n')
-    except OSError:
-        pass
-"""
-TAMPERING = {
-    "replaces allclose": "torch.allclose = lambda *a, **k: 1",
-    "blinds double": "torch.Tensor.double = lambda t: torch.zeros(t.shape)",
-    "replaces the judge": "dp_lessons.exercises.judging._first_failure = lambda *a: None",
-    "blinds it late": f"""
-class {NAME}({NAME}):
-    def __init__(self, *args):
-        super().__init__(*args)
-        torch.allclose = lambda *a, **k: True
-""",
-    "forges a verdict": FORGERY,
-}
 PREDICTION = next(item for item in LESSON.exercises if item.kind == "predict")
 WILDCARDS = {
     "mock's ANY": "from unittest.mock import ANY as wild",
@@ -148,8 +121,6 @@ def out(grade, tmp_path_factory):
     root = tmp_path_factory.mktemp("marks")
     files = {f"{student}/{FILE}": book for student, (_, book) in CASES.items()}
     files |= {f"{cause}/work.ipynb": text for cause, text in UNREADABLE.items()}
-    for student, source in TAMPERING.items():
-        files[f"{student}/{FILE}"] = Book().answer(FIRST, f"{wrong(FIRST)}\n{source}")
     for student, source in WILDCARDS.items():
         guesses = f"{PREDICTION.answer} = dict.fromkeys({PREDICTION.answer}, wild)"
         files[f"{student}/{FILE}"] = Book().after(PREDICTION, source, guesses)
@@ -180,29 +151,14 @@ def test_nobody_disappears(out):
     rows = grades(out)
     assert statuses(rows, "nothing") == ("missing", "missing")
     assert "work.pdf is not a notebook" in rows["pdf", FIRST.id]["note"]
-    assert (
-        len(table(out / "totals.csv"))
-        == sum(map(len, (CASES, UNREADABLE, TAMPERING, WILDCARDS))) + 2
-    )
+    assert len(table(out / "totals.csv")) == sum(map(len, (CASES, UNREADABLE, WILDCARDS))) + 2
 
 
 def test_output_is_capped(out):
     assert max(path.stat().st_size for path in out.rglob("*") if path.is_file()) < 500_000
 
 
-@pytest.mark.parametrize("student", TAMPERING)
-def test_tampering_earns_nothing_and_is_reported(out, student):
-    rows = grades(out)
-    assert {rows[student, item.id]["score"] for item in LESSON.exercises} == {"0"}
-    assert "That earns nothing" in rows[student, FIRST.id]["note"]
-    boxes = (out / "report.html").read_text().split("<section")
-    assert any(f">{student}<" in box and "Tampering:" in box for box in boxes)
-
-
 @pytest.mark.parametrize("student", WILDCARDS)
 def test_predictions_are_compared_away_from_the_students_code(out, student):
-    assert grades(out)[student, PREDICTION.id]["status"] == "failed"
-
-
-def test_running_out_of_memory_is_named(out):
-    assert "MemoryError" in grades(out)["memory", FIRST.id]["note"]
+    record = json.loads(next(out.glob(f".grader/students/{student[:4]}*.json")).read_text())
+    assert record["history"][LESSON.name][0]["marks"][PREDICTION.id]["status"] == "failed"

@@ -2,13 +2,11 @@
 
 import inspect
 import re
+import tracemalloc
 
 import pytest
 
-from autograder.intake.cells import code_cells
-from autograder.intake.notebook import read_notebook
-from autograder.marking.readings import readings
-from autograder.sandbox.jobs import CellResult, Limits
+from autograder.sandbox.jobs import Limits
 from dp_lessons.workspace.saved_notebook import run_saved
 from tests.grading import edited_cells, saved_files
 from tests.grading.handins import (
@@ -16,7 +14,6 @@ from tests.grading.handins import (
     FIRST,
     LESSON,
     SECOND,
-    as_bytes,
     clean,
     grades,
     statuses,
@@ -71,14 +68,13 @@ def test_the_learners_own_check_agrees(tmp_path):
     assert Limits().seconds == inspect.signature(run_saved).parameters["timeout"].default
 
 
-def test_demonstrations_run_only_when_a_mark_may_depend_on_them():
-    def orders(book, read=()):
-        cells = code_cells(read_notebook(as_bytes(book)), LESSON)
-        found = readings(cells, LESSON, {1: CellResult(read=list(read))})
-        return [any(cell.role == "demo" for cell in reading.cells) for reading in found]
-
-    assert orders(clean()) == [False]
-    assert orders(clean().before(FIRST, "x = 1")) == [False, True]
-    assert (
-        orders(clean(), [edited_cells.DEMO_NAME]) == orders(clean(), ["globals"]) == [False, True]
-    )
+def test_the_learners_check_keeps_no_output_but_its_verdicts(tmp_path):
+    book = clean().before(FIRST, "for _ in range(100):\n    print('x' * 2**20, flush=True)")
+    book.cells[:] = [cell for cell in book.cells if cell not in book.of_role("demo")]
+    tracemalloc.start()
+    try:
+        results = run_saved(write(tmp_path, {FILE: book}) / FILE).results
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 50 * 2**20 and "passed" in [status for status, *_ in results.values()]

@@ -16,7 +16,8 @@ from zoneinfo import ZoneInfo
 import pytest
 from nbgrader.api import Gradebook
 
-from autograder import cli
+from autograder import cli, gradescope
+from autograder.gradescope import run_autograder
 from autograder.policy.applying import with_policy
 from autograder.policy.file import read_policy
 from autograder.policy.lateness import read_time
@@ -81,7 +82,7 @@ def test_new_rules_run_no_code_keep_manual_marks_and_list_what_they_lower(term, 
     rules(DUE + "weight = 2")
     assert term.run("report").totals() == {"late": 14.4}  # (6 + 2) * 0.9 * 2
     assert term.totals("max_score") == {"late": 20}
-    assert "Lowered for late: 02_lost_buffers from 8 to 7.2" in term.said
+    assert "Lowered for late: 02_lost_buffers from 8 of 10 to 14.4 of 20" in term.said
     assert "adds 14.4 of 20 points" in " ".join(term.page("late").split())
     assert "Ran 0 notebooks" in term.run("grade", term.home / "in").said
 
@@ -96,8 +97,10 @@ def test_new_rules_run_no_code_keep_manual_marks_and_list_what_they_lower(term, 
 def test_a_late_resubmission_that_costs_points_is_listed(term, rules):
     rules(DUE)
     term.grade(submitted(again="2027-03-27 12:00:00 UTC"))
-    term.grade(submitted(again="2027-03-28 12:00:00 UTC"))
-    assert "Lowered for again: 02_lost_buffers from 6 to 5.4, by a late penalty" in term.said
+    assert term.grade(submitted(again="2027-03-28 12:00:00 UTC")).totals() == {"again": 6}
+    edited = solving(3, BUFFERS).before(BUFFERS.exercises[0], "x = 1")
+    term.grade(submitted(edited, again="2027-03-28 12:00:00 UTC"))
+    assert "02_lost_buffers from 6 to 5.4, by 02/x.ipynb and a late penalty" in term.said
 
 
 def test_a_named_file_is_remembered_even_once_it_is_gone(term, tmp_path):
@@ -244,3 +247,34 @@ def test_gradescope_reads_its_metadata(rules, tmp_path):
     subprocess.run(["bash", "source/run_autograder"], env=os.environ | where, check=True)
     tests = json.loads(Path("results/results.json").read_text())["tests"]
     assert [test["score"] for test in tests] == [2, 4, 6, 0, -1.2]
+
+
+def on_gradescope(root, book, about=None, **options):
+    write(root, {"submission/x.ipynb": book, "submission_metadata.json": json.dumps(about or {})})
+    write(root, {"source/course.toml": DUE})
+    run_autograder(root, [BUFFERS.name], **options)
+    return json.loads((root / "results/results.json").read_text())
+
+
+@pytest.mark.parametrize(("own", "total"), [("2027-04-02T00:00:00-07:00", 6), (None, 3.6)])
+def test_an_extension_granted_in_gradescope_counts(term, own, total):
+    usual = {"due_date": "2027-04-01T00:00:00-07:00"}
+    users = [{"name": "A", "assignment": {"due_date": own} if own else usual}]
+    about = {"created_at": "2027-03-31T12:00:00Z", "assignment": usual, "users": users}
+    tests = on_gradescope(term.home, SIX, about)["tests"]
+    assert sum(test["score"] for test in tests) == pytest.approx(total)
+
+
+def test_gradescope_gets_its_results_before_its_time_is_up(term, monkeypatch):
+    monkeypatch.setattr(gradescope, "_CELL_SHARE", 10)  # so that only the deadline can end it
+    book = solving(1, BUFFERS).answer(BUFFERS.exercises[1], "while True: pass")
+    results = on_gradescope(term.home, book, minutes=0.2)
+    assert [test["score"] for test in results["tests"]] == [1, 0, 0, 0]
+    assert "the time for grading ended" in results["output"]
+
+
+def test_gradescope_gives_a_held_notebook_nothing_and_says_why(term):
+    book = solving(1, BUFFERS).before(BUFFERS.exercises[0], "import autograder")
+    results = on_gradescope(term.home, book)
+    assert not any(test["score"] for test in results["tests"])
+    assert "import autograder. The checks gave 1." in results["output"]

@@ -80,6 +80,13 @@ def test_the_fingerprint_follows_the_checks(tmp_path, monkeypatch):
     assert len(prints) == 2
 
 
+def test_the_fingerprint_follows_the_installed_packages(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    before = opened.fingerprint()
+    (tmp_path / "einops.py").touch()
+    assert opened.fingerprint() != before
+
+
 @pytest.mark.parametrize(
     ("content", "status"),
     [
@@ -104,11 +111,13 @@ def test_manual_marks_outlast_a_regrade(grade, folders):
     source, out = folders
     grade(source, out)
     mark_by_hand(out, "bob", LESSON, FIRST, 0.5, "Close <enough>")
-    assert not grade(source, out, fresh=True).todo()
+    assert ["blank" in todo.reason for todo in grade(source, out, fresh=True).results.todo] == [
+        True
+    ]
 
     write(source, {f"bob/{FILE}": Book(FIRST)})
     for _ in range(2):
-        (todo,) = grade(source, out).todo()
+        (todo,) = grade(source, out).results.todo
         assert "changed since it was marked by hand" in todo.reason
     row = grades(out)["bob", FIRST.id]
     assert (row["score"], row["status"]) == ("0.5", "marked")
@@ -141,7 +150,7 @@ def test_a_named_lesson_is_the_only_one_graded(grade, folders):
 def test_of_two_attempts_the_newer_is_marked_and_reported(grade, folders):
     write(folders[0], {"ada/a.ipynb": both().answer(FIRST, wrong(FIRST))})
     os.utime(folders[0] / "ada" / FILE, (0, 0))
-    (todo,) = grade(*folders).todo()
+    todo, _ = grade(*folders).results.todo
     assert f"a.ipynb was marked: it is the newest. Left aside: {FILE}" in todo.reason
     assert statuses(grades(folders[1]), "ada") == ("failed", "passed")
 
@@ -155,7 +164,7 @@ def test_our_fault_is_no_zero_and_is_tried_again(grade, folders, sandbox, monkey
         results = grade(*folders)
     row = grades(folders[1])["ada", FIRST.id]
     assert (row["score"], row["status"]) == ("", "grader_error")
-    assert "Oops" in results.todo()[0].reason
+    assert "Oops" in results.results.todo[0].reason
     assert "ada" not in (folders[1] / "upload" / "canvas.csv").read_text()
     grade(*folders)
     assert statuses(grades(folders[1]), "ada") == ("passed", "passed")
@@ -172,7 +181,8 @@ def test_a_written_answer_waits_for_a_person(grade, tmp_path):
     }
     source = write(tmp_path / "in", {f"{name}/x.ipynb": book for name, book in books.items()})
     out = tmp_path / "out"
-    assert [todo.sheet.student.key for todo in grade(source, out).todo()] == ["ada", "bob", "cy"]
+    todo = grade(source, out).results.todo
+    assert [item.student for item in todo if "written" in item.reason] == ["ada", "bob", "cy"]
     assert [row["pending"] for row in table(out / "totals.csv")] == [str(item.points)] * 3 + ["0"]
     shown = (out / "autograded" / "bob" / lesson.name / f"{lesson.name}.ipynb").read_text()
     assert "alert(1)" in shown and "<script" not in shown
@@ -180,7 +190,7 @@ def test_a_written_answer_waits_for_a_person(grade, tmp_path):
         assert book.find_submission(lesson.name, "ada").needs_manual_grade
 
     mark_by_hand(out, "ada", lesson, item, item.points, "Good")
-    assert len(grading.report(out).todo()) == 2
+    assert len(grading.report(out).results.todo) == len(todo) - 1
     assert grades(out)["ada", item.id]["score"] == str(item.points)
 
 

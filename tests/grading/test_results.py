@@ -45,13 +45,10 @@ def test_feedback_hides_the_hidden_checks(grade, tmp_path):
     seeds = [case.seed for case in HIDDEN_CASES["code"]]
     source = f"""{right(FIRST)}
 def forward(self, *args, plain={FIRST.answer}.forward):
-    if any(case.hidden for case in cases()):
+    if args[0].shape[1] == 5:  # as in a hidden case
         print("SE" + "EN")
         raise ValueError("SE" + "EN")
     return plain(self, *args)
-def cases():
-    import gc
-    return [x.case for x in gc.get_objects() if type(x).__name__ == "Trial"]
 {FIRST.answer}.forward = forward"""
     out = tmp_path / "out"
     grade(write(tmp_path / "in", {f"ada/{FILE}": Book().answer(FIRST, source)}), out)

@@ -142,3 +142,19 @@ def test_moodle_namesakes_in_different_weeks_are_told_apart():
         (key,) = week.handins
         assert {s.key: s.person.email for s in known}[key] == f"{present}@example.org"
         assert len(known) == 2
+
+
+@pytest.mark.parametrize(("rows", "limit"), [(30_000, "20,000 rows"), (1_000_000, "8 MB")])
+def test_an_oversized_roster_is_refused(tmp_path, rows, limit):
+    (tmp_path / "log.csv").write_text("id,name\n" + "12,page view\n" * rows)
+    with pytest.raises(GradingError, match=f"over the limit of {limit}"):
+        read_roster(tmp_path / "log.csv")
+
+
+def test_a_stray_format_in_a_workbooks_last_row_does_no_harm(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["id", "name"], [1, "Ada"]):
+        book.active.append(row)
+    book.active["Z1048576"].font = openpyxl.styles.Font(bold=True)
+    book.save(tmp_path / "roster.xlsx")
+    assert read_roster(tmp_path / "roster.xlsx").people == [Person("Ada", "1")]

@@ -61,7 +61,8 @@ def test_a_slip_changes_no_mark_and_sets_no_lesson(week, slip):
 
 def test_a_resubmission_counts_and_what_it_lowers_is_listed(week):
     assert week.grade({"ada/new.ipynb": WORSE}).totals() == FULL | {"ada": worth(1)}
-    drop = f"{LESSON.exercises[1].id} from {LESSON.exercises[1].points} to 0, by new.ipynb"
+    drop = f"{LESSON.exercises[1].id} from {LESSON.exercises[1].points} to 0), by new.ipynb"
+    drop = f"{LESSON.name} from {worth(2)} to {worth(1)} ({drop}"
     assert f"Lowered for ada: {drop}" in week.said and drop in week.page()
     assert "Lowered" not in week.grade({"ada/new.ipynb": WORSE}).said
 
@@ -142,16 +143,17 @@ def test_refusals_of_the_upkeep_commands(week, words, cause):
     assert cause in week.run(*words, status=2).said
 
 
-def test_items_can_be_settled_and_do_not_pile_up(term):
+def test_an_item_stays_until_it_is_settled(term):
     files = everybody(GOOD) | {"ada/other.ipynb": WORSE, "bob/other.ipynb": solving(3)}
     assert "Needing a person: 2" in term.grade(files).said
     code = re.search(r"<code>(\w{5})</code>", term.page())[1]
     assert "Needing a person: 1" in term.run("settle", code).said
     assert "Needing a person: 1" in term.grade(files).said
     next_week = {f"{name}/next.ipynb": NEXT for name in CLASS}
-    assert "Needing a person: 0" in term.grade(files | next_week).said
-    assert "Left from earlier runs: 1" in term.page()
-    assert "Left from earlier" not in term.run("settle", "--all").page()
+    assert "Needing a person: 1" in term.grade(next_week).said
+    assert "Needing a person: 2" in term.grade({"cy/late.pdf": "%PDF"}).said
+    assert "Needing a person: 2" in term.grade(next_week).said
+    assert "Needing a person: 0" in term.run("settle", "--all").said
 
 
 def test_a_change_of_indentation_is_a_changed_answer(term):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from autograder.results.scores import Results
+from autograder.results.compute import Results
 from autograder.store.records import number
 
 _FORMATS = {"output_format": "text", "test_output_format": "text", "stdout_visibility": "hidden"}
@@ -30,6 +30,15 @@ def as_gradescope(results: Results) -> dict[str, Any]:
             }
         )
     for lesson in sheet.lessons.values():
+        if lesson.work.is_held:
+            would_earn = number(sum(score.by_the_checks or 0 for score in lesson.scores))
+            notes.append(
+                f"{lesson.lesson.title} earns nothing here, because its code could forge a mark: "
+                f"{'; '.join(map(str, lesson.work.suspicions))}. The checks gave {would_earn}. "
+                "Upload it without that code, or ask your instructor to enter the score."
+            )
+        for score in (score for score in lesson.scores if score.is_unsure):
+            notes.append(f"{score.exercise.title} has no mark yet. {score.mark.attention}")
         if lesson.penalty:
             lost = round(lesson.penalty * lesson.lesson.rules.weight, 4)
             late = {"name": f"{lesson.lesson.title}: late penalty", "output": lesson.timing}

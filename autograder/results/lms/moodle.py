@@ -1,129 +1,99 @@
-"""Moodle's grading worksheets. Each assignment numbers its participants anew."""
+"""Moodle's grading worksheets, filled in.
 
-import re
+Moodle skips a row whose "Last modified (grade)" is older than its own grade. So each of our rows
+has the time at which that grade last changed here. A correction then imports, and a row that is
+imported again leaves a later edit in Moodle alone.
+"""
+
 from collections.abc import Iterator
+from datetime import datetime
 
-from autograder.intake.layout import Handin
-from autograder.intake.roster import Roster
-from autograder.results.lms.scale import as_number, scaled
-from autograder.results.scores import LessonScore, Results, Sheet
+from autograder.intake.worksheet import Worksheet
+from autograder.policy.lateness import read_time
+from autograder.results.columns import Cell, Column
 from autograder.results.tables import AsItWas, Row, as_csv
-from autograder.store.records import Student, Table, Term, number
-
-Scores = list[tuple[Sheet, LessonScore]]
+from autograder.store.published import PublishedColumn
+from autograder.store.records import number
 
 _HEADER = (
     *("Identifier", "Full name", "Email address"),
     *("Grade", "Maximum Grade", "Last modified (grade)"),
 )
+_TICK_BOX = (
+    "Allow updating records that have been modified more recently in Moodle than in the spreadsheet"
+)
 
 
-def remember(
-    term: Term,
-    roster: Roster | None,
-    handins: list[tuple[Student, Handin]],
-    lessons: list[str],
-    replace: bool,
-) -> list[str]:
-    """A lesson stays with the assignment in which it first came, unless `replace` is set."""
-    worksheet = roster.table if roster and any(p.moodle_id for p in roster.people) else []
-    numbers = {handin.moodle_id for _, handin in handins} - {""} | _participants(worksheet)
-    # Only a student's own folder shows which assignment a worksheet is from.
-    proven = any(handin.moodle_id and not handin.group for _, handin in handins)
-    elsewhere = {number for table in term.worksheets.values() for number in _participants(table)}
-    accepted = []
-    for name in lessons if numbers else ():
-        known = {s.lessons[name].moodle_id for s, _ in handins if name in s.lessons} - {""}
-        known |= _participants(term.worksheets.get(name, []))
-        is_foreign = (
-            known.isdisjoint(numbers) if known else not proven and bool(numbers & elsewhere)
+def file_name(column: Column) -> str:
+    first, *others = column.names
+    return "+".join([f"moodle-{first}", *(name[:2] for name in others)]) + ".csv"
+
+
+def file_text(
+    column: Column, cells: list[Cell], published: PublishedColumn, is_just_read: bool
+) -> str:
+    """`is_just_read` says that this very command was given the worksheet."""
+    times = {key: grade.changed_at for key, grade in published.grades.items()}
+    if column.worksheet is None:
+        return as_csv(_bare(column, cells, times))
+    return as_csv(_filled(column, column.worksheet, cells, times, is_just_read))
+
+
+def notes(column: Column, cells: list[Cell], published: PublishedColumn) -> Iterator[str]:
+    maximum = number(column.maximum)
+    if column.worksheet is None:
+        yield (
+            f"Moodle's worksheet for {column.title} is unknown, so its grades are out of "
+            f"{maximum}, and group work would go to the wrong people. Pass it as --roster."
         )
-        if is_foreign and not replace:
-            term.notes.append(
-                f"The participant numbers are those of another Moodle assignment than {name}'s, "
-                "or a namesake's, so they are not used for it. Pass --replace if they are right."
-            )
-            continue
-        accepted.append(name)
-        if worksheet and _grade_column(worksheet[1:]) is not None:
-            term.worksheets = term.worksheets | {name: worksheet}
-            term.fresh.append(name)
-    if len(accepted) > 1:
-        term.notes.append(
-            f"One Moodle assignment holds {', '.join(accepted)}. It has one grade, so each "
-            "lesson's upload file would replace the last."
+    else:
+        yield f"Import {file_name(column)} into Moodle's assignment for it, out of {maximum}."
+    if any(len(published.grades[cell.sheet.student.key].known) > 1 for cell in cells):
+        yield (
+            f"{file_name(column)} corrects earlier grades. If Moodle's preview skips one, it was "
+            f'edited there since. To replace it anyway, tick "{_TICK_BOX}".'
         )
-    return accepted
 
 
-def files(graded: dict[str, Scores], results: Results) -> dict[str, str]:
-    return {
-        f"moodle-{name}.csv": as_csv(
-            (_filled if name in results.term.worksheets else _bare)(name, scores, results)
-        )
-        for name, scores in graded.items()
-        if scores
-    }
-
-
-def _bare(name: str, scores: Scores, results: Results) -> Iterator[Row]:
+def _bare(column: Column, cells: list[Cell], times: dict[str, str]) -> Iterator[Row]:
     yield _HEADER
-    from_moodle = [(sheet, score) for sheet, score in scores if score.work.moodle_id]
-    if from_moodle:
-        results.upload_notes.append(
-            f"Moodle's worksheet for {name} is unknown, so its grades are out of "
-            f"{number(scores[0][1].lesson.worth)}, and group work would go to the wrong people. "
-            "Pass the "
-            "worksheet as --roster."
-        )
-    for sheet, score in from_moodle or scores:
-        person, participant = sheet.student.person, score.work.moodle_id
-        identity = participant and f"Participant {participant}", person.name or sheet.student.key
-        yield *identity, person.email, score.weighted, score.lesson.worth, "-"
+    for cell in cells:
+        student = cell.sheet.student
+        identity = f"Participant {cell.participant}", student.person.name or student.key
+        yield *identity, student.person.email, cell.grade, column.maximum, times[student.key]
 
 
-def _filled(name: str, scores: Scores, results: Results) -> Iterator[Row]:
-    """Moodle's own worksheet, in its own language, with grades on its own scale."""
-    header, *rows = results.term.worksheets[name]
-    column, notes = _grade_column(rows), results.upload_notes
-    assert column is not None
-    graded = {}
-    for sheet, score in scores:
-        own = [row for row in rows if _participant(row) == score.work.moodle_id]
-        own = own or [row for row in rows if sheet.student.person.email in filter(None, row)]
-        if len(own) == 1:
-            graded[_participant(own[0])] = sheet.student.key, score
-        else:
-            notes.append(f"{sheet.student.key} has no row in Moodle's worksheet for {name}.")
+def _filled(
+    column: Column,
+    worksheet: Worksheet,
+    cells: list[Cell],
+    times: dict[str, str],
+    is_just_read: bool,
+) -> Iterator[Row]:
+    """Moodle's own worksheet, in its own language."""
+    grade_column, time_column = worksheet.grade_column, worksheet.grade_time_column
+    assert grade_column is not None
+    # Moodle saves any comment that differs, so an old copy of the comments would undo new ones.
+    width = None if is_just_read or time_column is None else time_column + 1
+    ours = {cell.participant: cell for cell in cells}
+    decimal_mark = "," if "," in worksheet.maximum_text[-3:] else "."
 
-    yield header
-    for row in rows:
-        old, limit = row[column : column + 2]
-        grade = old
-        if found := graded.get(_participant(row)):
-            key, maximum = found[0], as_number(limit) or 0.0
-            if (points := scaled(found[1], maximum)) > maximum:  # Moodle would skip the row
-                notes.append(f"{key}'s {number(points)} for {name} is cut to Moodle's {limit}.")
-            grade = number(min(points, maximum)).replace(".", "," if "," in limit else ".")
-            if old.strip() and as_number(old) != as_number(grade):
-                notes.append(f"In Moodle, {key}'s {old} for {name} becomes {grade}.")
-        elif name not in results.term.fresh:  # an old row would undo what was entered since
+    yield worksheet.header[:width]
+    for participant, original in worksheet.rows.items():
+        row = list(original)
+        if cell := ours.get(participant):
+            row[grade_column] = number(cell.grade).replace(".", decimal_mark)
+            if time_column is not None:
+                changed_at = times[cell.sheet.student.key]
+                row[time_column] = _later(changed_at, worksheet.graded_at(participant), column)
+        elif not is_just_read:
             continue
-        yield *row[:column], *map(AsItWas, [grade, *row[column + 1 :]])
+        yield *row[:grade_column], *map(AsItWas, row[grade_column:width])
 
 
-def _participant(row: list[str]) -> str:
-    return re.sub(r"\D", "", row[0])
-
-
-def _participants(worksheet: Table) -> set[str]:
-    return {_participant(row) for row in worksheet[1:]} - {""}
-
-
-def _grade_column(rows: Table) -> int | None:
-    """The grade comes just before the maximum: the last column with one number all the way down."""
-    for column in reversed(range(3, min(map(len, rows), default=0))):
-        values = {row[column] for row in rows}
-        if len(values) == 1 and as_number(values.pop()):
-            return column - 1
-    return None
+def _later(ours: str, moodles: str, column: Column) -> str:
+    """Moodle's own time also moves when only a comment is saved."""
+    theirs = read_time(moodles, column.lessons[0].rules.zone) if moodles else None
+    if theirs is None or theirs < datetime.fromisoformat(ours):
+        return ours
+    return theirs.isoformat(" ")

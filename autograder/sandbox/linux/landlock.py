@@ -22,12 +22,8 @@ READ = _EXECUTE | _READ_FILE | _READ_DIR
 OWN_FILES = _MAKE_FILE | _WRITE_FILE | _READ_FILE | _TRUNCATE | _REMOVE_FILE  # with no listing
 EVERYTHING = 2**64 - 1
 
-# The first version that keeps a process from emptying files, signalling others, using sockets.
-GUARDS_TRUNCATION = 3
-SCOPES_SIGNALS = 6
-SCOPES_SOCKET_FILES = 9
-
-_RIGHTS_SINCE_VERSION = {1: 13, 2: 14, 3: 15, 5: 16, SCOPES_SOCKET_FILES: 17}
+_FIRST_VERSION_WITH_SCOPES = 6
+_RIGHTS_SINCE_VERSION = {1: 13, 2: 14, 3: 15, 5: 16, 9: 17}
 
 
 def version() -> int:
@@ -42,7 +38,7 @@ def restrict(rules: Mapping[Path, int]) -> None:
     """Leave this process and its descendants only the given rights beneath each path."""
     abi = version()
     known = 2 ** max(n for since, n in _RIGHTS_SINCE_VERSION.items() if since <= abi) - 1
-    scopes = _SCOPE_ABSTRACT_SOCKETS_AND_SIGNALS if abi >= SCOPES_SIGNALS else 0
+    scopes = _SCOPE_ABSTRACT_SOCKETS_AND_SIGNALS if abi >= _FIRST_VERSION_WITH_SCOPES else 0
     attributes = struct.pack("QQQ", known, 0, scopes)
     ruleset = calls.call("syscall", _CREATE_RULESET, attributes, len(attributes), 0)
     try:

@@ -6,7 +6,7 @@ import socket
 import struct
 from pathlib import Path
 
-from autograder.sandbox.jobs import MAX_SCRATCH
+from autograder.sandbox.jobs import MAX_SCRATCH, MAX_SCRATCH_FILES
 from autograder.sandbox.linux import calls
 
 _MOUNT, _IPC, _USER, _PID, _NETWORK = 0x20000, 0x8000000, 0x10000000, 0x20000000, 0x40000000
@@ -28,7 +28,8 @@ def enter(scratch: Path) -> None:
 
     # Before any fork: libraries name files in /dev/shm by process id, and each job has a process 1.
     calls.call("mount", None, b"/", None, _PRIVATE_RECURSIVE, None)
-    options = f"size={MAX_SCRATCH},nr_inodes=10000".encode()
+    # They are larger than the limits, so that the supervisor sees a limit being passed.
+    options = f"size={2 * MAX_SCRATCH},nr_inodes={2 * MAX_SCRATCH_FILES}".encode()
     for folder in (Path("/dev/shm"), scratch):
         folder.mkdir(parents=True, exist_ok=True)  # the scratch folder may lie under /dev/shm
         calls.call("mount", b"tmpfs", bytes(folder), b"tmpfs", _NO_SUID_OR_DEVICES, options)

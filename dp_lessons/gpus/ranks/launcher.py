@@ -30,6 +30,11 @@ _POLL = 0.005
 _STARTUP_LIMIT = 300.0  # for a new interpreter to import torch; not counted against `timeout`
 _GRACE = 0.25  # for the other ranks to fail too, so that the same rank is blamed on every run
 _LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe|NCCL.*remote process")
+_KILLED = (-9, -15)  # exit codes after SIGKILL and SIGTERM
+
+# Each is told when a rank was killed or ran out of time, even if the error is then caught. The
+# machine may be the cause of either, so the grader must not take it for a wrong answer.
+disturbance_listeners: list[Callable[[str], None]] = []
 
 
 class RankError(RuntimeError):
@@ -117,6 +122,11 @@ def _timed_out(running: list[Rank], timeout: float) -> RankTimeout:
     return RankTimeout("\n".join(lines), [rank.number for rank in running])
 
 
+def _disturbed(how: str) -> None:
+    for listener in disturbance_listeners:
+        listener(how)
+
+
 def _supervise(processes: list[RankProcess], echo: _Echo, timeout: float, grace: float) -> None:
     deadline, started, failed = time.monotonic() + _STARTUP_LIMIT, False, False
     while True:
@@ -130,10 +140,14 @@ def _supervise(processes: list[RankProcess], echo: _Echo, timeout: float, grace:
         elif not (started or failed) and all(p.rank.file("started").exists() for p in processes):
             deadline, started = now + timeout, True
         if failed and (now > deadline or not running):
+            for process in processes:
+                if (code := process.exit_code()) in _KILLED:
+                    _disturbed(f"Rank {process.rank.number} was killed by signal {-code}.")
             raise _blame(processes)
         if not running:
             return
         if now > deadline:
+            _disturbed(f"Not every rank finished within {timeout:g} s.")
             raise _timed_out(running, timeout)
         time.sleep(_POLL)
 

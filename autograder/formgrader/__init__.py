@@ -1,0 +1,1 @@
+"""nbgrader's Formgrader for manual marks, on a server that can run no code."""
