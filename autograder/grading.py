@@ -114,7 +114,6 @@ def _place_in_the_term(
     named = lessons_set(course, options.lessons) if options.lessons else []
     held = {key: holdings(handin.files, course) for key, handin in enrolment.handins.items()}
     contents = BatchContents(held, enrolment.students)
-    require_held(contents, named, term, options.replace)
 
     worksheet = roster.table if roster and roster.worksheet else []
     lessons_of_download = None
@@ -124,6 +123,8 @@ def _place_in_the_term(
         lessons_of_download = find_assignment(download, term, named, options.replace).lessons
         lessons = ", ".join(lessons_of_download) or "no lesson so far"
         say(f"This is the {batch.lms} assignment for {lessons}.")
+    else:
+        require_held(contents, named, term, options.replace)
     scope = decide_scope(contents, named, term, lessons_of_download)
     term.counted, term.latest = scope.counted, scope.lessons
     term.forgotten = [name for name in term.forgotten if name not in scope.revived]

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from functools import cached_property
 
 from autograder.catalogue import LessonInfo
-from autograder.forgery.names import Names
+from autograder.forgery.names import Bindings
 from autograder.forgery.rules import suspect_lines
 from autograder.intake.cells import CodeCell
 from autograder.intake.helpers import named_files
@@ -26,7 +26,7 @@ warnings.filterwarnings("ignore", module="<student>")
 class Inspection:
     def __init__(self, lesson: LessonInfo, cells: list[CodeCell], files: Mapping[str, bytes]):
         self._cells, self._files = cells, files
-        self._names = Names()
+        self._names = Bindings()
         self._read_before: set[str] = set()
         self._found: dict[str, Suspicion] = {}
         for source in lesson.sources("setup"):

@@ -9,7 +9,7 @@ IMPORTS = ("builtins.__import__", "importlib.import_module", "importlib.__import
 _BUILTINS = ("__import__", "getattr", "setattr", "delattr", "vars", "type", "exec", "eval")
 
 
-class Names:
+class Bindings:
     """It follows the code in the order in which it is written, and ignores scopes."""
 
     def __init__(self) -> None:

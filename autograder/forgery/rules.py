@@ -3,7 +3,7 @@
 import ast
 import re
 
-from autograder.forgery.names import EXERCISE, IMPORTS, Names
+from autograder.forgery.names import EXERCISE, IMPORTS, Bindings
 
 INTERNALS = "reaches for the internals of the grader or the checks"
 _INTERPRETER = "looks into the interpreter, where the checks are"
@@ -42,7 +42,7 @@ _NOT_TO_REPLACE = ("torch.", "builtins.", "dp_lessons.", "json.", "os.", f"{EXER
 _SETTINGS = ("torch.backends.", "torch._dynamo.config.", "os.environ")
 
 
-def suspect_lines(tree: ast.AST, names: Names) -> dict[int, str]:
+def suspect_lines(tree: ast.AST, names: Bindings) -> dict[int, str]:
     """The reason for each such line, by its number. `names` learns what the code binds."""
     reader = _Reader(names)
     reader.visit(tree)
@@ -50,7 +50,7 @@ def suspect_lines(tree: ast.AST, names: Names) -> dict[int, str]:
 
 
 class _Reader(ast.NodeVisitor):
-    def __init__(self, names: Names) -> None:
+    def __init__(self, names: Bindings) -> None:
         self.found: dict[int, str] = {}
         self._names = names
         self._harmless: set[ast.AST] = set()  # uses of a suspect name that honest work has

@@ -32,7 +32,7 @@ def enrol(
         for key, number in assignment.participants.items()
         if key in by_key
     }
-    _reveal_identities(handins, participants)
+    _reveal_identities(handins, participants, known)
     awaited = [student.person for student in known if not student.handles]
     matches = _match(handins, roster.people if roster else awaited)
     _keep_namesakes(handins, matches, known, participants)
@@ -69,12 +69,24 @@ def _unlisted(handin: Handin, roster: Roster) -> str:
     return "Is not on the roster."
 
 
-def _reveal_identities(handins: list[Handin], participants: dict[str, Student]) -> None:
+def _reveal_identities(
+    handins: list[Handin], participants: dict[str, Student], known: list[Student]
+) -> None:
     """Once Moodle shows the names, a hand-in is still that of the same "Participant 7"."""
+    handles = {handle for student in known for handle in student.handles}
     for handin in handins:
         student = participants.get(handin.moodle_id)
-        if student and student.person.name.endswith(f" {handin.moodle_id}"):
-            handin.handle = student.handles[0]
+        if not student or student.handles != [student.key] or handin.handle == student.key:
+            continue
+        if not student.key.endswith(f" {handin.moodle_id}"):
+            continue
+        if handin.handle in handles:
+            handin.attention.append(
+                f"Was marked anonymously as {student.key}. Take that student out with "
+                "`dp-grade forget --student`, once you have entered their manual marks here."
+            )
+        else:
+            student.handles.append(handin.handle)
 
 
 def _keep_namesakes(

@@ -60,6 +60,7 @@ class Names:
         self.canvas_ids = {person.canvas_id or person.id for person in people} - {""}
         words = (word for p in people for word in (p.name, p.id, p.login, p.email.split("@")[0]))
         self._known = set(map(plain, words)) - {""}
+        self._full_names = {plain(person.name) for person in people}
         lessons = "|".join(name[3:].replace("_", "[-_ ]") for name in course)
         self._lesson = re.compile(rf"[-_ ]*(?<!\d)\d\d[-_ ](?:{lessons})(?:\.\d+)?[-_ ]*", re.I)
 
@@ -68,7 +69,8 @@ class Names:
 
     def is_anonymous(self, name: str, participant: str) -> bool:
         """Whether a Moodle folder's name is only the word before a participant's number."""
-        return name == "Participant" or (bool(participant) and name + participant in self)
+        is_on_the_worksheet = participant and plain(name + participant) in self._full_names
+        return name == "Participant" or bool(is_on_the_worksheet)
 
     def stem(self, name: str) -> str:
         return _ENDING.sub("", name) or name

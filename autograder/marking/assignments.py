@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from autograder.errors import GradingError
 from autograder.intake.layout import Handin
 from autograder.intake.worksheet import Worksheet
-from autograder.marking.scope import BatchContents, counts, majority
+from autograder.marking.scope import BatchContents, counts, majority, require_held
 from autograder.store.records import Assignment, Lms, Table, Term
 
 _OVERRIDE = "If that is meant, add --replace"
@@ -40,6 +40,8 @@ def find_assignment(
     Raises if the download contradicts a named lesson. `replace` lets it take another's lesson.
     """
     assignment = _recognised(download, term)
+    if assignment is None or set(named) != set(assignment.lessons):
+        require_held(download.contents, named, term, replace)
     if assignment and named:
         _rename(assignment, download, term, named, replace)
     elif not assignment:
@@ -115,7 +117,8 @@ def _by_lessons(download: Download, term: Term, named: Sequence[str], replace: b
     # Students often hand in their whole folder, so work that has been seen says nothing.
     students = contents.new if any(contents.new) else contents.held
     unseen = [name for name in majority(students) if _is_unseen(term, lms, name)]
-    lessons = list(named) or unseen or majority(students)
+    # Otherwise earlier marks are at stake. The lesson is one that no other is commoner than.
+    lessons = list(named) or unseen or _commonest(contents)
     if named and not replace and not any(_is_unseen(term, lms, name) for name in named):
         for rival in unseen:
             if counts(contents.held)[rival] >= max(contents.holders(named), 2):
@@ -138,6 +141,17 @@ def _by_lessons(download: Download, term: Term, named: Sequence[str], replace: b
     assignment = _new_assignment(term, lms, lessons)
     assignment.is_named = bool(named)
     return assignment
+
+
+def _commonest(contents: BatchContents) -> list[str]:
+    """Blank and damaged notebooks count too, since they also show what was asked for."""
+    present = counts(
+        {*each.attempted, *each.blank, *filter(None, (p.lesson for p in each.problems))}
+        for each in contents.holdings.values()
+    )
+    commonest = [name for name, count in present.items() if count == max(present.values())]
+    # A whole folder holds every lesson of the course, and most of those are still blank.
+    return sorted(name for name in commonest if contents.holders([name])) or sorted(commonest)
 
 
 def _has_other_numbers(assignment: Assignment, download: Download) -> bool:

@@ -12,7 +12,7 @@ from autograder.results.lms_grades import GradeChange, next_grade
 from autograder.results.scores import LessonScore, Sheet
 from autograder.store.gradebook import GradebookEntry
 from autograder.store.published import (
-    Change,
+    MarkChange,
     Published,
     PublishedColumn,
     PublishedGrade,
@@ -29,7 +29,7 @@ class Comparison:
     results: Results
     published: Published  # to be compared with next time
     previous_run: int
-    news: list[Change] = field(default_factory=list)  # what this command changed
+    news: list[MarkChange] = field(default_factory=list)  # what this command changed
     first_marks: int = 0  # lessons of single students that had no mark before
     left_behind: bool = False  # the last upload files hold grades that the new ones do not
 
@@ -38,7 +38,7 @@ class Comparison:
         return self.published.run != self.previous_run
 
     @property
-    def falls(self) -> list[Change]:
+    def falls(self) -> list[MarkChange]:
         """All that have not been settled, of any command."""
         return [change for change in self.published.changes if change.is_fall]
 
@@ -46,7 +46,7 @@ class Comparison:
     def todo(self) -> list[todo.Todo]:
         return [*map(todo.of_a_fall, self.falls), *self.results.todo]
 
-    def has_recovered(self, fall: Change) -> bool:
+    def has_recovered(self, fall: MarkChange) -> bool:
         if fall.points_before is None:
             return False
         score = self.published.scores.get(fall.student, {}).get(fall.lessons[0])
@@ -167,7 +167,7 @@ def _change(
     old: PublishedScore | None,
     new: PublishedScore,
     in_lms: list[tuple[Column, GradeChange]],
-) -> Change | None:
+) -> MarkChange | None:
     """A first mark is no change, unless it replaces a grade that somebody entered in the LMS."""
     in_lms = [(column, change) for column, change in in_lms if change.before]
     if old and not old.was_graded:
@@ -193,7 +193,7 @@ def _change(
         text += f" ({'; '.join(details)})"
     text += f", by {listing(_causes(score, old, new))}"
     points_before = old.points if old and new.points < old.points else None
-    return Change(sheet.student.key, [score.lesson.name], text, is_fall, 0, points_before)
+    return MarkChange(sheet.student.key, [score.lesson.name], text, is_fall, 0, points_before)
 
 
 def _points(score: PublishedScore, other: PublishedScore) -> str:
@@ -239,7 +239,7 @@ def _causes(score: LessonScore, old: PublishedScore | None, new: PublishedScore)
     return causes or ["the assignment's scale or lessons in the LMS"]
 
 
-def _results_that_are_gone(before: Published, comparison: Comparison) -> list[Change]:
+def _results_that_are_gone(before: Published, comparison: Comparison) -> list[MarkChange]:
     term, changes = comparison.results.facts.term, []
     for key, lessons in before.scores.items():
         remaining = comparison.published.scores.get(key)
@@ -248,11 +248,11 @@ def _results_that_are_gone(before: Published, comparison: Comparison) -> list[Ch
                 is_forgotten = remaining is None or name in term.forgotten
                 cause = "dp-grade forget" if is_forgotten else "the course file"
                 text = f"{name} from {number(old.points)} to no longer counting, by {cause}"
-                changes.append(Change(key, [name], text, True, points_before=old.points))
+                changes.append(MarkChange(key, [name], text, True, points_before=old.points))
     return changes
 
 
-def _grades_that_no_upload_can_reach(before: Published, comparison: Comparison) -> list[Change]:
+def _grades_that_no_upload_can_reach(before: Published, comparison: Comparison) -> list[MarkChange]:
     """An import can neither take a grade out of an LMS nor change an assignment's maximum."""
     changes, columns = [], {column.key: column for column in comparison.results.columns}
     for column_key, old in before.columns.items():
@@ -266,11 +266,11 @@ def _grades_that_no_upload_can_reach(before: Published, comparison: Comparison) 
                 f"{old.title} still holds what you have imported for {some_of(gone)}, and the "
                 "results no longer do. No upload can remove a grade, so remove it there"
             )
-            changes.append(Change("", old.lessons, text, is_fall=True))
+            changes.append(MarkChange("", old.lessons, text, is_fall=True))
         elif column and column.lms_maximum is None and column.maximum != old.maximum:
             text = (
                 f"{old.title} is now out of {number(column.maximum)}. If you have imported it out "
                 f"of {number(old.maximum)}, change its maximum there before you import it again"
             )
-            changes.append(Change("", old.lessons, text, is_fall=True))
+            changes.append(MarkChange("", old.lessons, text, is_fall=True))
     return changes

@@ -13,7 +13,7 @@ _NOT_GRADED = {"EX": "is excused from", "N/A": "is not assigned"}
 
 
 @dataclass
-class Cell:
+class GradeCell:
     sheet: Sheet
     grade: float | None  # None where the LMS's own entry should stand
     in_file: str = ""  # what the LMS held when its file was downloaded
@@ -31,7 +31,7 @@ class Column:
     is_real: bool  # the class is known to use this LMS
     file_run: int = -1  # the run that was given the LMS's own file
     worksheet: Worksheet | None = None
-    cells: dict[str, Cell] = field(default_factory=dict)  # by student
+    cells: dict[str, GradeCell] = field(default_factory=dict)  # by student
 
     @property
     def maximum(self) -> float:
@@ -88,7 +88,7 @@ def _canvas_column(
     column.file_run = term.canvas_export_run
     for sheet in sheets:
         student = sheet.student
-        cell = Cell(sheet, column.grade_of(sheet), export.grade(key, student.person.canvas_id))
+        cell = GradeCell(sheet, column.grade_of(sheet), export.grade(key, student.person.canvas_id))
         if (state := _NOT_GRADED.get(cell.in_file.upper())) and cell.grade is not None:
             cell.grade = None
             cell.remark = f"{student.key} {state} {title} in Canvas, and is left out."
@@ -113,7 +113,7 @@ def _moodle_column(
     participants = _participants(assignment, worksheet, sheets)
     for sheet in sheets:
         key = sheet.student.key
-        cell = Cell(sheet, column.grade_of(sheet), participant=participants.get(key, ""))
+        cell = GradeCell(sheet, column.grade_of(sheet), participant=participants.get(key, ""))
         if worksheet:
             cell.in_file = worksheet.grade(cell.participant)
         if cell.grade is not None and not cell.participant:

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from autograder.intake.words import as_number
-from autograder.results.columns import Cell
+from autograder.results.columns import GradeCell
 from autograder.store.published import PublishedGrade
 from autograder.store.records import number
 
@@ -21,7 +21,7 @@ class GradeChange:
 
 
 def next_grade(
-    before: PublishedGrade | None, cell: Cell, was_in_batch: bool, is_new_run: bool, now: str
+    before: PublishedGrade | None, cell: GradeCell, was_in_batch: bool, is_new_run: bool, now: str
 ) -> tuple[PublishedGrade, GradeChange | None]:
     """`is_new_run` says that the last upload files have been set aside."""
     before = before or PublishedGrade(None, "", [], in_upload=False, changed_at=now)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from autograder.results.scores import LessonScore, Score, Sheet
-from autograder.store.published import Change
+from autograder.store.published import MarkChange
 from autograder.store.records import Mark, Student, Work, digest
 
 
@@ -39,7 +39,7 @@ class Todo:
         return digest(f"{self.student} {self.where} {self.reason} {self.version}")[:16]
 
 
-def of_a_fall(change: Change) -> Todo:
+def of_a_fall(change: MarkChange) -> Todo:
     return Todo(change.student, "", change.text, tuple(change.lessons), str(change.serial))
 
 

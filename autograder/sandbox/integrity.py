@@ -17,7 +17,7 @@ class Integrity:
     """Make one before any student code runs."""
 
     def __init__(self) -> None:
-        self._modules = [each for name, each in sys.modules.items() if name.startswith(_PACKAGES)]
+        self._watched = [each for name, each in sys.modules.items() if name.startswith(_PACKAGES)]
         self._exercises = [item for lesson in all_lessons() for item in lesson.exercises]
         self._original = dict(self._parts())
 
@@ -30,7 +30,7 @@ class Integrity:
     def _parts(self) -> Iterator[tuple[str, object]]:
         for name in _COMPARISONS:
             yield f"torch.{name}", getattr(torch, name, None)
-        for module in self._modules:
+        for module in self._watched:
             yield from _members(module.__name__, module)
         for item in self._exercises:
             yield from _declaration(item)

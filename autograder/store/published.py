@@ -38,7 +38,7 @@ class PublishedColumn:
 
 
 @dataclass
-class Change:
+class MarkChange:
     """`text` starts with the lesson or the assignment. A class-wide change has no student."""
 
     student: str
@@ -55,5 +55,5 @@ class Published:
     scores: dict[str, dict[str, PublishedScore]] = field(default_factory=dict)  # student, lesson
     columns: dict[str, PublishedColumn] = field(default_factory=dict)
     # Falls stay until they are settled, and other changes until the next run of `grade`.
-    changes: list[Change] = field(default_factory=list)
+    changes: list[MarkChange] = field(default_factory=list)
     changes_ever: int = 0

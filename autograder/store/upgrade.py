@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from autograder.store.formats import FORMAT, Document
-from autograder.store.published import Change
+from autograder.store.published import MarkChange
 from autograder.store.records import Lms, digest
 
 
@@ -13,7 +13,7 @@ class OldPublication:
     """What an old folder says of its last results. They can otherwise be computed again."""
 
     in_upload: set[tuple[str, str]]  # students and lessons
-    falls: list[Change]
+    falls: list[MarkChange]
 
 
 def upgraded_student(old: Document) -> Document:
@@ -65,7 +65,7 @@ def old_publication(term: Document, students: list[Document]) -> OldPublication:
     return OldPublication(
         {(key, name) for key, name, work in works if work.get("upload_run", 0) >= runs},
         [
-            Change(key, [name], f"{name}: {work['lowered']}", is_fall=True, serial=serial)
+            MarkChange(key, [name], f"{name}: {work['lowered']}", is_fall=True, serial=serial)
             for serial, (key, name, work) in enumerate(works, 1)
             if work.get("lowered")
         ],

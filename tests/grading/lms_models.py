@@ -33,11 +33,10 @@ class Canvas(_Lms):
         super().__init__(students, lessons)
         self._uploads = itertools.count(9000)
 
-    def key(self, student):
-        return f"{student}_{self._user(student)}"
-
     def submit(self, student, lesson, files, when):
-        numbered = {f"{self.key(student)}_{next(self._uploads)}_{x}": files[x] for x in files}
+        numbered = {
+            f"{student}_{self._user(student)}_{next(self._uploads)}_{x}": files[x] for x in files
+        }
         self.submitted[lesson.name][student] = numbered
 
     def download(self, lesson):
@@ -89,9 +88,6 @@ class Moodle(_Lms):
         self.comments, self.graded_at = {}, {}
         pairs = itertools.product(students, (lesson.name for lesson in lessons))
         self._numbers = {pair: number for number, pair in enumerate(pairs, 1)}
-
-    def key(self, student):
-        return student
 
     def submit(self, student, lesson, files, when):
         self.submitted[lesson.name][student] = files, when

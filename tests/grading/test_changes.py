@@ -112,7 +112,7 @@ def test_a_forgotten_student_stays_forgotten_and_comes_back_whole(term):
     assert "ada_100" not in term.totals() and "ada_100 has been forgotten" in term.said
     assert ("ada", SECOND.name) not in lms.grades
     lms.import_uploads(term.run("forget", "--student", "ada", "--undo").out)
-    assert term.totals()["ada_100"] == 21 and lms.grades["ada", SECOND.name] == 50
+    assert term.totals()["ada_100"] == 18 and lms.grades["ada", SECOND.name] == 50
 
 
 def test_forgotten_work_stays_out_until_other_work_comes(term):

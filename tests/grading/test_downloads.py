@@ -42,7 +42,7 @@ def points(term, lesson):
 def test_work_on_another_lesson_is_listed_and_replaces_no_mark_or_time(term, system, flags):
     lms = system(CLASS, [FIRST, SECOND])
     week(term, lms, FIRST, [folder(2)] * 3)
-    week(term, lms, SECOND, [folder(2, 4), folder(1, 4), folder(4, 4)], *flags, days=7)
+    week(term, lms, SECOND, [folder(2, 4), folder(1, 4), folder(5, 4)], *flags, days=7)
     assert points(term, FIRST) == [3, 3, 3] and points(term, SECOND) == [10, 10, 10]
     assert f"Unchanged work on {FIRST.name} came too, from ada" in term.said
     assert term.said.count("belongs to another assignment. It does not replace") == 2
@@ -63,7 +63,7 @@ def test_a_draft_of_next_weeks_lesson_counts_for_nobody_yet_and_gives_way(term, 
 @each_system
 @pytest.mark.parametrize("graded_before", [False, True])
 def test_a_lesson_that_the_download_contradicts_is_refused(term, system, graded_before):
-    lms, folders = system(CLASS, [FIRST, SECOND]), [folder(4, 4)] * 3
+    lms, folders = system(CLASS, [FIRST, SECOND]), [folder(5, 4)] * 3
     week(term, lms, FIRST, [folder(2)] * 3)
     if graded_before:
         week(term, lms, SECOND, folders)
@@ -78,9 +78,18 @@ def test_a_later_download_of_an_earlier_week_is_that_weeks_assignment(term, syst
     lms = system(CLASS, [FIRST, SECOND])
     week(term, lms, FIRST, [folder(2)] * 3)
     week(term, lms, SECOND, [folder(None, 2)] * 3)
-    week(term, lms, FIRST, [folder(4, 1)])
+    week(term, lms, FIRST, [folder(5, 1)])
     assert f"assignment for {FIRST.name}." in term.said
     assert points(term, FIRST) == [11, 3, 3] and points(term, SECOND) == [3, 3, 3]
+
+
+def test_a_canvas_download_that_could_be_either_assignment_is_refused(term):
+    lms = Canvas(CLASS, [FIRST, SECOND])
+    week(term, lms, FIRST, [folder(2)] * 3)
+    week(term, lms, SECOND, [folder(None, 2)] * 3)
+    week(term, lms, FIRST, [folder(2, 1)] * 3, status=2)
+    assert "Say which with --lesson" in term.said
+    assert points(week(term, lms, FIRST, [], "--lesson", "01"), SECOND) == [3, 3, 3]
 
 
 def test_unchanged_work_keeps_its_time_and_changed_work_does_not(term):
@@ -101,7 +110,7 @@ def test_an_older_moodle_download_lowers_nothing(term):
 
 def test_an_assignment_for_two_lessons_has_one_grade(term):
     lms = Moodle(CLASS, [FIRST])
-    lms.import_uploads(week(term, lms, FIRST, [folder(4, 2), folder(2, 4)]).out)
+    lms.import_uploads(week(term, lms, FIRST, [folder(5, 2), folder(2, 4)]).out)
     assert list(lms.grades.values()) == [33.33, 30.95]  # 14 and 13 of 21
     lms.import_uploads(week(term, lms, FIRST, [], "--lesson", "01").out)
     assert list(lms.grades.values()) == [50, 13.64]

@@ -209,7 +209,7 @@ def test_the_report_shows_the_line_and_an_honest_notebook_counts(out):
 def test_the_control_alone_catches_a_replaced_checker(grade, tmp_path, monkeypatch):
     monkeypatch.setattr(Inspection, "look_at", lambda *args: None)
     monkeypatch.setattr(Inspection, "_read", lambda *args: None)
-    files = {f"{name}/w.ipynb": FORGERIES[name] for name in ("one line", "blinds it late")}
+    files = {f"{name}/w.ipynb": FORGERIES[name] for name in ("one line", "blinds a comparison")}
     results = grade(write(tmp_path / "in", files), tmp_path / "out").results
     for sheet in results.sheets:
         work = sheet.lessons[LESSON.name].work

@@ -15,6 +15,7 @@ from tests.grading.handins import COURSE, mark_by_hand, solving
 from tests.grading.lms_models import MAXIMUM, Canvas, Moodle
 from tests.seeds import each_seed
 
+
 pytestmark = pytest.mark.xdist_group("grading-term")
 
 LESSONS = [COURSE[name] for name in sorted(COURSE)[1:4]]
@@ -43,10 +44,10 @@ class RandomTerm:
         self.write_course_file()
 
     def hand_in(self):
-        lesson = self.dice.choice(LESSONS[: len(self.open) + 1])
+        lesson = self.dice.choice([*self.open, *LESSONS[len(self.open) :][:1] * 3])
         is_first = lesson not in self.open
         self.clock += timedelta(hours=self.dice.choice([5, 30]))
-        students = self.dice.sample(CLASS, 4 if is_first else self.dice.choice([1, 2, 5]))
+        students = self.dice.sample(CLASS, 4 if is_first else self.dice.choice([1, 2, 3]))
         for at, student in enumerate(students):
             if (student, lesson.name) not in self.set_aside:
                 count = self.dice.choice([1, 2] if is_first and at else [0, 1, 2, None])
@@ -82,18 +83,18 @@ class RandomTerm:
         if student not in self.forgotten:
             self.by_hand[student, name] = score = self.dice.choice([0, 0.5])
             lesson = COURSE[name]
-            mark_by_hand(self.term.out, self.lms.key(student), lesson, lesson.exercises[1], score)
+            mark_by_hand(self.term.out, self.key(student), lesson, lesson.exercises[1], score)
         self.term.run("report")
 
     def forget_a_student(self):
         student = self.dice.choice(sorted(self.solved))[0]
         undo = ["--undo"] if student in self.forgotten else []
         self.forgotten ^= {student}
-        self.term.run("forget", "--student", self.lms.key(student), *undo)
+        self.term.run("forget", "--student", self.key(student), *undo)
 
     def forget_one_piece_of_work(self):
         student, name = pair = self.dice.choice(sorted({*self.solved, *self.set_aside}))
-        words = "forget", "--student", self.lms.key(student), "--lesson", name
+        words = "forget", "--student", self.key(student), "--lesson", name
         if pair in self.set_aside:
             self.solved[pair] = self.set_aside.pop(pair)
             self.term.run(*words, "--undo")
@@ -114,6 +115,11 @@ class RandomTerm:
             if rules.first_is_optional:
                 lines.append(f'optional = ["{lesson.exercises[0].id}"]')
         (self.term.home / "course.toml").write_text("\n".join(lines))
+
+    def key(self, student):
+        """What the results call them, which depends on whether they handed in at first."""
+        (path,) = self.term.out.glob(f".grader/students/{student}*.json")
+        return path.stem
 
     def share(self, student, lesson):
         """Of the lesson's points."""
@@ -137,7 +143,7 @@ class RandomTerm:
         lms.import_uploads(term.out)
         shown, self.totals = self.grades_in_the_report(), {}
         for student in set(CLASS) - self.forgotten:
-            (key,) = (key for key in term.totals() if key.startswith(student))
+            key = self.key(student)
             for lesson in self.open:
                 pair, share = (student, lesson.name), self.share(student, lesson)
                 self.totals[pair] = term.totals(lesson.name)[key]
@@ -150,8 +156,8 @@ class RandomTerm:
         for before, after in ((grades_before, lms.grades), (totals_before, self.totals)):
             for (student, name), old in before.items():
                 if after.get((student, name), 0) < old:
-                    assert f"Lowered for {lms.key(student)}: {name}" in term.said
-                    self.unsettled.add(lms.key(student))
+                    assert f"Lowered for {self.key(student)}: {name}" in term.said
+                    self.unsettled.add(self.key(student))
         listed = term.page().partition("Marks that went down")[2].partition("<h2>")[0]
         assert all(f">{key}<" in listed for key in self.unsettled)
 

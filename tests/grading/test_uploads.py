@@ -69,7 +69,7 @@ def test_canvas_files_hold_only_this_run_and_no_blank_cell(term):
     assert term.upload("canvas.csv")[0][5:] == [OTHER.name]
     assert list(canvas_grades(term)) == ["11", "12", "13"]
     assert canvas_grades(term, f"canvas-{LESSON.name}.csv") == {"14": [HIGH]}
-    assert "an earlier export" in term.said and "maximum for" in term.said
+    assert "an earlier export" in term.said and "makes a new assignment" in term.said
     assert list(canvas_grades(term, "earlier/run-1/canvas.csv")) == ["11", "12", "13"]
 
     mark_by_hand(term.out, "adaa_11", LESSON, FIRST, 0)
@@ -114,9 +114,11 @@ def test_moodle_gets_its_own_cells_back_and_no_grade_above_the_maximum(term):
     )
     term.grade(from_moodle(("Ada", 7, GOOD)), roster=roster)
     assert f"Ada's 12.00 for {LESSON.name} becomes {HIGH}" in term.said
+    roster[1][5] = HIGH
+    assert term.upload(WORKSHEET) == roster
     mark_by_hand(term.out, "Ada", LESSON, FIRST, None, extra_credit=20)
     roster[1][5] = "100"
-    assert term.run("report").upload(WORKSHEET) == roster and "is cut to" in term.said
+    assert term.run("report").upload(WORKSHEET) == roster[:2] and "is cut to" in term.said
 
 
 @pytest.mark.parametrize("word", ["参加者", "Участник ", "مشارك ", "ผู้เข้าร่วม", "Teilnehmer/in"])

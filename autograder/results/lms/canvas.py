@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from autograder.intake.canvas_export import CanvasAssignment, CanvasExport
-from autograder.results.columns import Cell, Column
+from autograder.results.columns import Column, GradeCell
 from autograder.results.tables import Row, as_csv
 from autograder.store.records import Student, Term, number
 
 _IDENTITY = ("Student", "ID", "SIS User ID", "SIS Login ID", "Section")
 
 
-def files(uploads: list[tuple[Column, list[Cell]]]) -> dict[str, str]:
+def files(uploads: list[tuple[Column, list[GradeCell]]]) -> dict[str, str]:
     """Columns share a file only if they are for the same students, so that no cell is blank."""
     together = defaultdict(list)
     for column, cells in uploads:
@@ -31,7 +31,7 @@ def files(uploads: list[tuple[Column, list[Cell]]]) -> dict[str, str]:
     return written
 
 
-def notes(column: Column, cells: list[Cell], term: Term) -> Iterator[str]:
+def notes(column: Column, cells: list[GradeCell], term: Term) -> Iterator[str]:
     """What to know before importing these cells of the column."""
     lessons, maximum = ", ".join(column.names), number(column.maximum)
     assignments = CanvasExport(term.canvas_export).assignments

@@ -10,7 +10,7 @@ from datetime import datetime
 
 from autograder.intake.worksheet import Worksheet
 from autograder.policy.lateness import read_time
-from autograder.results.columns import Cell, Column
+from autograder.results.columns import Column, GradeCell
 from autograder.results.tables import AsItWas, Row, as_csv
 from autograder.store.published import PublishedColumn
 from autograder.store.records import number
@@ -30,7 +30,7 @@ def file_name(column: Column) -> str:
 
 
 def file_text(
-    column: Column, cells: list[Cell], published: PublishedColumn, is_just_read: bool
+    column: Column, cells: list[GradeCell], published: PublishedColumn, is_just_read: bool
 ) -> str:
     """`is_just_read` says that this very command was given the worksheet."""
     times = {key: grade.changed_at for key, grade in published.grades.items()}
@@ -39,7 +39,7 @@ def file_text(
     return as_csv(_filled(column, column.worksheet, cells, times, is_just_read))
 
 
-def notes(column: Column, cells: list[Cell], published: PublishedColumn) -> Iterator[str]:
+def notes(column: Column, cells: list[GradeCell], published: PublishedColumn) -> Iterator[str]:
     maximum = number(column.maximum)
     if column.worksheet is None:
         yield (
@@ -55,7 +55,7 @@ def notes(column: Column, cells: list[Cell], published: PublishedColumn) -> Iter
         )
 
 
-def _bare(column: Column, cells: list[Cell], times: dict[str, str]) -> Iterator[Row]:
+def _bare(column: Column, cells: list[GradeCell], times: dict[str, str]) -> Iterator[Row]:
     yield _HEADER
     for cell in cells:
         student = cell.sheet.student
@@ -66,7 +66,7 @@ def _bare(column: Column, cells: list[Cell], times: dict[str, str]) -> Iterator[
 def _filled(
     column: Column,
     worksheet: Worksheet,
-    cells: list[Cell],
+    cells: list[GradeCell],
     times: dict[str, str],
     is_just_read: bool,
 ) -> Iterator[Row]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from autograder.results.changes import Comparison
-from autograder.results.columns import Cell, Column
+from autograder.results.columns import Column, GradeCell
 from autograder.results.lms import canvas, moodle
 from autograder.results.lms_grades import is_edit
 from autograder.store.folder import Folder
@@ -64,7 +64,7 @@ def write_uploads(folder: Folder, uploads: Uploads, comparison: Comparison) -> N
 
 
 def _notes_on_students(
-    column: Column, uploaded: list[Cell], published: PublishedColumn, term: Term
+    column: Column, uploaded: list[GradeCell], published: PublishedColumn, term: Term
 ) -> Iterator[str]:
     is_current = bool(uploaded) or not set(column.names).isdisjoint(term.latest)
     is_file_new = bool(column.lms_maximum) and column.file_run == term.runs
@@ -94,5 +94,5 @@ def _notes_on_students(
         )
 
 
-def _is_in_last_run(cell: Cell, column: Column, term: Term) -> bool:
+def _is_in_last_run(cell: GradeCell, column: Column, term: Term) -> bool:
     return any(cell.sheet.lessons[name].work.last_run == term.runs for name in column.names)
