@@ -60,7 +60,7 @@ release: $(READY) ## Build build/nbgrader/ and dist/student-bundle.zip [COURSE=c
 sample-class: $(READY) ## Write example submissions to build/sample-class/
 	"$(PYTHON)" -m autograder sample-class
 
-grade: $(READY) ## Grade [SUBMISSIONS=folder or zip] [OUT=folder] [ROSTER=csv] [LESSON=02]
+grade: $(READY) ## Grade [SUBMISSIONS=folder or zip] [OUT=folder] [ROSTER=csv] [LESSON=02] [UNCONFINED=1]
 	"$(PYTHON)" -m autograder grade $(if $(filter 1 yes true,$(UNCONFINED)),--unconfined) \
 		$(course) $(call named,OUT,--out=) $(call named,ROSTER,--roster=) \
 		$(call named,LAYOUT,--layout=) $(call named,ASSIGNMENT,--assignment=) \

@@ -14,7 +14,11 @@ API = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
 
 @pytest.mark.parametrize(
     "page",
-    [ROOT / "README.md", ROOT / "course/source/symptoms.md", *sorted(ROOT.glob("docs/*.md"))],
+    [
+        *sorted(ROOT.glob("[CR]*.md")),
+        ROOT / "course/source/symptoms.md",
+        *sorted(ROOT.glob("docs/*.md")),
+    ],
     ids=lambda p: p.name,
 )
 def test_links_lead_to_files_and_headings(page):

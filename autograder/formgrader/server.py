@@ -9,6 +9,7 @@ from typing import Any
 
 from jupyter_server.serverapp import ServerApp
 from jupyter_server.utils import url_path_join
+from nbconvert import HTMLExporter
 from nbgrader.server_extensions.formgrader import handlers as stock_pages
 from nbgrader.server_extensions.formgrader.formgrader import FormgradeExtension
 from traitlets.config import Config
@@ -18,7 +19,7 @@ from autograder.formgrader.handlers import ReadResults, routes
 _TEMPLATES = Path(__file__).with_name("templates")
 
 
-class _MarkingServer(ServerApp):
+class MarkingServer(ServerApp):
     default_services = ("auth", "security", "shutdown")  # type: ignore[assignment]
 
     def find_server_extensions(self) -> None:
@@ -36,7 +37,7 @@ def serve(out: Path, read_results: ReadResults, jupyter_options: Sequence[str]) 
     }
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     with contextlib.chdir(out):
-        server = _MarkingServer.instance(config=Config({"ServerApp": defaults}))
+        server = MarkingServer.instance(config=Config({"ServerApp": defaults}))
         server.initialize(list(jupyter_options))
         _add_formgrader(server, read_results)
         try:
@@ -53,8 +54,10 @@ def _add_formgrader(server: Any, read_results: ReadResults) -> None:
     formgrader.init_tornado_settings(server.web_app)
     settings = server.web_app.settings
     settings["dp_read_results"] = read_results
-    exporter = settings["nbgrader_exporter"]
-    exporter.extra_template_paths = [str(_TEMPLATES), stock_pages.template_path]
-    exporter.template_file = "submission.html.j2"
+    settings["nbgrader_exporter"] = HTMLExporter(
+        config=formgrader.config,
+        extra_template_paths=[str(_TEMPLATES), stock_pages.template_path],
+        template_file="submission.html.j2",
+    )
     based = [(url_path_join(settings["base_url"], path), *rest) for path, *rest in routes()]
     server.web_app.add_handlers(".*$", based)

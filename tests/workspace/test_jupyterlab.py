@@ -1,58 +1,34 @@
 """A learner's first minutes, in real JupyterLab and headless Chromium."""
 
-import os
-import shutil
-import socket
 import sys
 import time
 
 import nbformat
-import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import dp_lessons
+from tests.browser import CHROMIUM, QUIET, jupyter_server, needs_chromium
 
-CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+CONFIG = """
+c.LabApp.news_url = None
+c.LabApp.check_for_updates_class = "jupyterlab.NeverCheckForUpdate"
+c.LabApp.extension_manager = "readonly"
+c.LabApp.expose_app_in_browser = True
+"""
 
 
 @pytest.fixture
 def lab(tmp_path):
-    """`dp-lessons start` in an empty folder, with no settings of the user's."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    config = tmp_path / "config"
-    config.mkdir()
-    (config / "jupyter_server_config.py").write_text(
-        "c.LabApp.news_url = None\n"
-        "c.LabApp.check_for_updates_class = 'jupyterlab.NeverCheckForUpdate'\n"
-        "c.LabApp.extension_manager = 'readonly'\n"
-        "c.LabApp.expose_app_in_browser = True\n"
-    )
-    environment = {**os.environ, "JUPYTER_TOKEN": "test", "JUPYTER_CONFIG_DIR": str(config)}
-    command = [sys.executable, "-m", "dp_lessons", "start", "--no-browser", f"--port={port}"]
-    with (tmp_path / "lab.log").open("w") as log:
-        server = psutil.Popen(command, cwd=tmp_path, env=environment, stdout=log, stderr=log)
-    try:
-        while server.poll() is None and not listening(port):
-            time.sleep(0.2)
-        assert listening(port), (tmp_path / "lab.log").read_text()
-        yield f"http://127.0.0.1:{port}/?token=test"
-    finally:
-        if server.poll() is None:
-            for process in [*server.children(recursive=True), server]:
-                process.kill()
-        server.wait()
+    """`dp-lessons start` in an empty folder."""
+    with jupyter_server([sys.executable, "-m", "dp_lessons", "start"], tmp_path, CONFIG) as (
+        _,
+        url,
+    ):
+        yield f"{url}/?token=test"
 
 
-def listening(port):
-    with socket.socket() as client:
-        return client.connect_ex(("127.0.0.1", port)) == 0
-
-
-@pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="needs Chromium on PATH")
+@needs_chromium
 def test_open_a_lesson_fail_a_check_and_fix_it(lab, tmp_path):
     ex = dp_lessons.exercise("lost-buffers/in-place")
     expect.set_options(timeout=90_000)
