@@ -83,7 +83,7 @@ def _cap_resources() -> None:
 
 
 def _start_filter(job: Job, to_broker: socket.socket) -> None:
-    listener = seccomp.restrict(allow_tcp=job.distributed)
+    listener = seccomp.install_filter(allow_tcp=job.distributed)
     socket.send_fds(to_broker, [b"l"], [listener])
     os.close(listener)
     _restart_calls_after_child_signals()

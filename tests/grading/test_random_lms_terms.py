@@ -15,7 +15,6 @@ from tests.grading.handins import COURSE, mark_by_hand, solving
 from tests.grading.lms_models import MAXIMUM, Canvas, Moodle
 from tests.seeds import each_seed
 
-
 pytestmark = pytest.mark.xdist_group("grading-term")
 
 LESSONS = [COURSE[name] for name in sorted(COURSE)[1:4]]

@@ -1,7 +1,6 @@
 """A learner's first minutes, in real JupyterLab and headless Chromium."""
 
 import sys
-import time
 
 import nbformat
 import pytest

@@ -65,8 +65,11 @@ _ACTIONS = {
 _ON_A_PROCESS = "prlimit64 sched_setaffinity sched_setparam sched_setscheduler sched_setattr"
 
 
-def restrict(allow_tcp: bool) -> int:
-    """Filter this process and its descendants. Returns the descriptor that the broker reads."""
+def install_filter(allow_tcp: bool) -> int:
+    """Filter this process and its descendants. Returns the descriptor that the broker reads.
+
+    A brokered call waits until that descriptor is answered or closed.
+    """
     architecture = this_architecture()
     program = [
         _instruction(_LOAD, _ARCHITECTURE),
