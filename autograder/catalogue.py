@@ -114,8 +114,8 @@ def describe_course() -> dict[str, Any]:
                 {name: getattr(ex, name) for name in fields} | {"earns_in_part": bool(ex.parts)}
                 for ex in lesson.exercises
             ],
-            "notebook": json.loads(notebook_path(lesson.name[3:]).read_bytes()),
-            "checks_digest": digest_of_own(f"{lesson.name[3:]}.py", layout.own_lessons()),
+            "notebook": json.loads(notebook_path(lesson.stem).read_bytes()),
+            "checks_digest": digest_of_own(f"{lesson.stem}.py", layout.own_lessons()),
         }
         for lesson in all_lessons()
     }

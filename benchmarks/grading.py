@@ -18,11 +18,11 @@ import nbformat
 import psutil
 from nbgrader.api import Grade, Gradebook
 
-from autograder.answers import known_answers
 from autograder.release import build_release
 from autograder.store.gradebook import COURSE_ID
 from dp_lessons.exercises import Lesson
 from dp_lessons.lessons import all_lessons
+from dp_lessons.sources import known_answers
 
 STUDENTS = 10
 CORES = 2

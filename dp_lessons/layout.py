@@ -35,6 +35,11 @@ def own_lessons() -> Path | None:
     return Path(os.environ[OWN_LESSONS]) if os.environ.get(OWN_LESSONS) else None
 
 
+def lesson_stem(exercise_id: str) -> str:
+    """The name of the lesson's module: "lost_buffers" for "lost-buffers/in-place"."""
+    return exercise_id.partition("/")[0].replace("-", "_")
+
+
 def is_allowed(module: str) -> bool:
     """Whether a module may be loaded where student code runs."""
     package, part, *_ = *module.split("."), "__init__"

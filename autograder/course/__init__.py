@@ -1,6 +1,1 @@
 """Builds notebooks, the student bundle and the site from the course's sources."""
-
-from autograder.course.notebooks import learner_notebook, master_notebook
-from autograder.course.source import source_folder
-
-__all__ = ["learner_notebook", "master_notebook", "source_folder"]

@@ -10,7 +10,7 @@ from pathlib import Path
 from autograder.course.notebooks import course_notebooks
 from dp_lessons import layout
 from dp_lessons.exercises import Lesson
-from dp_lessons.lessons import CHOSEN, all_lessons
+from dp_lessons.lessons import CHOSEN, all_lessons, checks_path
 
 INSTRUCTORS_ONLY = {
     *("nbgrader", "jupytext", "nbconvert", "jinja2", "filelock", "tqdm"),
@@ -79,11 +79,9 @@ def build_bundle(
 def _contents(lessons: Sequence[Lesson], notes: Mapping[str, str]) -> dict[str, bytes]:
     paths = layout.shipped_files("dp_lessons")
     files = {path.relative_to(layout.HOME).as_posix(): path.read_bytes() for path in paths}
-    modules = [lesson.name[3:] for lesson in lessons]
-    files[f"dp_lessons/lessons/{CHOSEN.name}"] = "\n".join(modules).encode()
-    for path in own.glob("*.py") if (own := layout.own_lessons()) else ():
-        if path.stem in modules:
-            files[f"dp_lessons/lessons/{path.name}"] = path.read_bytes()
+    files[f"dp_lessons/lessons/{CHOSEN.name}"] = "\n".join(x.stem for x in lessons).encode()
+    for path in map(checks_path, lessons):
+        files[f"dp_lessons/lessons/{path.name}"] = path.read_bytes()
     files = {name: data for name, data in files.items() if "/_notebooks/" not in name}
 
     installed = Path(__file__).parent / "_kernels"

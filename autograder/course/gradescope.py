@@ -3,11 +3,13 @@
 import shlex
 import sys
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
 from dp_lessons import layout
+from dp_lessons.exercises.texts import notebook_path
+from dp_lessons.lessons import all_lessons, checks_path
 
 _REQUIRED = (
     *("torch", "numpy", "matplotlib", "ipython", "cloudpickle"),
@@ -56,18 +58,17 @@ def build_autograder(zip_path: Path, lessons: Sequence[str], policy: str, minute
             archive.writestr(entry, text)
         archive.writestr("requirements.txt", pins)
         archive.writestr("course.toml", policy)
-        for name, path in _sources():
+        for name, path in _sources().items():
             archive.writestr(name, path.read_bytes())
 
 
-def _sources() -> Iterator[tuple[str, Path]]:
+def _sources() -> dict[str, Path]:
     """Both packages and the released notebooks. No check needs an answer, so none goes in."""
-    from dp_lessons.exercises import notebook_folder
-
-    for path in (path for package in layout.ALLOWED for path in layout.shipped_files(package)):
-        if "_notebooks" not in path.parts:
-            yield path.relative_to(layout.HOME).as_posix(), path
-    for path in sorted(notebook_folder().glob("*.ipynb")):
-        yield f"dp_lessons/_notebooks/{path.name}", path
-    for path in sorted(own.glob("*.*")) if (own := layout.own_lessons()) else ():
-        yield f"dp_lessons/{'lessons' if path.suffix == '.py' else '_notebooks'}/{path.name}", path
+    files = {}
+    for package in layout.ALLOWED:
+        for path in layout.shipped_files(package):
+            files[path.relative_to(layout.HOME).as_posix()] = path
+    for lesson in all_lessons():
+        files[f"dp_lessons/lessons/{lesson.stem}.py"] = checks_path(lesson)
+        files[f"dp_lessons/_notebooks/{lesson.name}.ipynb"] = notebook_path(lesson.stem)
+    return files

@@ -9,9 +9,10 @@ import nbformat
 from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
-from autograder.course.source import SourceCell, read_cells, read_lesson, references, source_folder
+from autograder.course.lesson_cells import learners_cells, references
 from dp_lessons.exercises import Exercise, Lesson
 from dp_lessons.lessons import all_lessons
+from dp_lessons.sources import OWN_SOURCES, Role, SourceCell, read_cells, source_folder
 
 FORMAT = 1
 START_PAGE = "start_here"
@@ -19,8 +20,8 @@ START_PAGE = "start_here"
 PARTS = {
     "00": "Part I: DataParallel, and the way to DDP",
     "11": "Part II: DDP and FSDP",
-    "19": "Your instructor's own lessons",
 }
+OWN_PART = "Your instructor's own lessons"
 PATHS = """\
 A lesson takes 30 to 45 minutes, and the capstone and the final about an hour. Take them in order,
 or take a short path:
@@ -64,13 +65,19 @@ def lesson_table(ending: str, lessons: Sequence[Lesson] = (), notes: Mapping[str
     lessons = lessons or all_lessons()
     lines = [PATHS] if len(lessons) == len(all_lessons()) else []
     for lesson in lessons:
-        part = "## " + PARTS[max(first for first in PARTS if first <= lesson.name)]
+        part = f"## {_part_of(lesson)}"
         if part not in lines:
             lines += ["", part, "", "| Lesson | What goes wrong |", "|:--|:--|"]
         link = f"[{lesson.name[:2]} · {lesson.title}]({lesson.name}{ending})"
         about = ". ".join(filter(None, [lesson.summary, notes.get(lesson.name)]))
         lines.append(f"| {link} | {about} |")
     return "\n".join(lines)
+
+
+def _part_of(lesson: Lesson) -> str:
+    if lesson.stem in OWN_SOURCES:
+        return OWN_PART
+    return PARTS[max(first for first in PARTS if first <= lesson.name)]
 
 
 def course_notebooks(
@@ -81,7 +88,10 @@ def course_notebooks(
     notebooks[START_PAGE] = start_page(lessons, notes)
 
     def unlink_absent(link: re.Match[str]) -> str:
-        return link[0] if link[3] in notebooks else "" if link[1] else link[2]
+        whole, next_lesson, text, target = link[0], *link.groups()
+        if target in notebooks:
+            return whole
+        return "" if next_lesson else text
 
     for cell in (cell for notebook in notebooks.values() for cell in notebook.cells):
         if cell.cell_type == "markdown":
@@ -99,14 +109,16 @@ def _lesson_notebook(lesson: Lesson, answers: Mapping[str, str], hidden: bool) -
     if unknown := set(answers) - set(exercises):
         raise LookupError(f"{lesson.name} has no exercise {sorted(unknown)}")
     cells = []
-    for number, cell in enumerate(read_lesson(lesson)):
+    for number, cell in enumerate(learners_cells(lesson)):
         cell_id = f"{lesson.slug}-{number}"
         if cell.exercise is None:
             cells.append(_cell(cell, cell_id))
             continue
         item = exercises[cell.exercise]
-        if cell.role == "task":
-            cells.append(_cell(SourceCell("text", _heading(lesson, item) + cell.source), cell_id))
+        if cell.role == Role.TASK:
+            cells.append(
+                _cell(SourceCell(Role.TEXT, _heading(lesson, item) + cell.source), cell_id)
+            )
             continue
         cells.append(_answer_cell(item, answers.get(item.id, cell.source)))
         if item.kind != "written":
@@ -150,9 +162,9 @@ def _graded(item: Exercise, role: str, source: str, **fields: Any) -> NotebookNo
 
 
 def _cell(cell: SourceCell, cell_id: str) -> NotebookNode:
-    new = new_markdown_cell if cell.role == "text" else new_code_cell
+    new = new_markdown_cell if cell.role == Role.TEXT else new_code_cell
     source = IMPORT_GUARD if cell.source == "import dp_lessons" else cell.source
-    about = {"role": cell.role, "alt": cell.alt, "only": cell.only}
+    about = {"role": str(cell.role), "alt": cell.alt, "only": cell.only}
     return new(source, id=cell_id, metadata={"dp_lessons": {k: v for k, v in about.items() if v}})
 
 

@@ -18,11 +18,11 @@ from pathlib import Path
 import nbformat
 
 from autograder.course.notebooks import learner_notebook
-from autograder.course.source import OWN_SOURCES, own_answers, references
 from autograder.errors import GradingError
 from dp_lessons import layout
 from dp_lessons.exercises import Lesson, texts
 from dp_lessons.lessons import all_lessons
+from dp_lessons.sources import OWN_SOURCES, SourceError
 
 _NAME = re.compile(r"\d\d_[a-z][a-z0-9_]*")
 _FILES = ("checks.py", "notebook.py")
@@ -77,10 +77,12 @@ def _build(folder: Path, built: Path) -> Lesson:
     checks, source = (folder / name for name in _FILES)
     module = Path(shutil.copyfile(checks, built / f"{folder.name[3:]}.py"))
     importlib.invalidate_caches()
-    OWN_SOURCES[folder.name] = source
+    OWN_SOURCES[folder.name[3:]] = source
     try:
         lessons = [lesson for lesson in all_lessons() if lesson.name == folder.name]
         notebooks = list(map(learner_notebook, lessons))
+    except SourceError as error:
+        raise GradingError(f"{folder}: {error}") from error
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [f", line {f.lineno} of checks.py" for f in frames if f.filename == str(module)]
@@ -88,32 +90,8 @@ def _build(folder: Path, built: Path) -> Lesson:
         raise GradingError(f"{folder}{''.join(lines[-1:])}: {cause}") from error
     if not lessons:
         raise GradingError(f'{checks}: LESSON must be named "{folder.name}", as its folder is')
-    _require_whole(lessons[0], folder)
     nbformat.write(notebooks[0], built / f"{folder.name}.ipynb")
     return lessons[0]
-
-
-def _require_whole(lesson: Lesson, folder: Path) -> None:
-    ids = [item.id for item in lesson.exercises]
-    checked = [item for item in lesson.exercises if item.kind != "written"]
-    answered = [id for role in ("reference", "wrong") for id, _ in own_answers(lesson, role)]
-    problems = {
-        f'an id must be new and look like "{lesson.slug}/name"': [
-            id for id in ids if ids.count(id) > 1 or not re.fullmatch(rf"{lesson.slug}/[\w-]+", id)
-        ],
-        "there is no cell with the header `reference=`": [
-            item.id for item in checked if item.id not in references(lesson)
-        ],
-        "an answer is for no exercise": [id for id in answered if id not in ids],
-        "an exercise needs points": [item.id for item in lesson.exercises if item.points <= 0],
-        "hints must be a tuple, so a single one needs a comma after it": [
-            item.id for item in lesson.exercises if isinstance(item.hints, str)
-        ],
-        "a lesson needs an exercise with a check": [] if checked else [lesson.name],
-    }
-    for problem, culprits in problems.items():
-        if culprits:
-            raise GradingError(f"{folder}: {problem}: {', '.join(culprits)}")
 
 
 def scaffold(name: str, home: Path) -> Path:

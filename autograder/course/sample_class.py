@@ -4,10 +4,10 @@ import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from autograder.answers import known_answers
-from autograder.course import learner_notebook
+from autograder.course.notebooks import learner_notebook
 from dp_lessons.exercises import Exercise
 from dp_lessons.lessons import all_lessons
+from dp_lessons.sources import known_answers
 
 
 def _first_known(exercise: Exercise, right: bool) -> str | None:

@@ -13,8 +13,8 @@ from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
 from autograder.course.notebooks import IMPORT_GUARD, learner_notebook, lesson_table
-from autograder.course.source import source_folder
 from dp_lessons.lessons import all_lessons
+from dp_lessons.sources import source_folder
 
 TITLE = "Why PyTorch models break on several GPUs"
 

@@ -25,6 +25,7 @@ from autograder.sandbox.scratch import Scratch
 from autograder.sandbox.shell import CappedOutput, Shell
 from dp_lessons.exercises import Verdict, definition, judging
 from dp_lessons.exercises.predictions import as_plain_data
+from dp_lessons.exercises.running import run_cells
 from dp_lessons.gpus.ranks import launcher
 
 _MAX_GUESSES = 100_000  # characters of JSON
@@ -156,9 +157,7 @@ class _Worker:
         self._lookout.is_checking = True
         while "exercise" in request:
             exercise = checks.find_exercise(request["exercise"])
-            namespace = {"__name__": "__main__", exercise.answer: notebooks_answer}
-            for source in request["cells"]:
-                exec(compile(source, "<answer>", "exec"), namespace)
+            namespace = run_cells(request["cells"], {exercise.answer: notebooks_answer})
             verdict = checks.check(
                 exercise,
                 namespace[exercise.answer],

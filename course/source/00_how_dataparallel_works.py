@@ -114,6 +114,24 @@ shards = {
     "9 rows on 4 GPUs": ...,
 }
 
+
+# %% reference="how-dataparallel-works/shards"
+shards = {
+    "7 rows on 2 GPUs": [4, 3],
+    "8 rows on 3 GPUs": [3, 3, 2],
+    "5 rows on 4 GPUs": [2, 2, 1],  # 5 / 4 rounds up to 2, and the rows run out early
+    "9 rows on 4 GPUs": [3, 3, 3],
+}
+
+
+# %% wrong="how-dataparallel-works/shards" about="dealt like cards" mistake="mispredicts 5 rows on 4 GPUs" edits="reference"
+{"[2, 2, 1]": "[2, 1, 1, 1]"}
+
+
+# %% right="how-dataparallel-works/shards" about="tuples" edits="reference"
+{"[": "(", "]": ")"}
+
+
 # %% [markdown]
 # To see one of those, we borrow four simulated GPUs for the length of a `with` block.
 
@@ -147,6 +165,26 @@ replica_has = {
     "plain_list on replica 1": ...,
 }
 
+
+# %% reference="how-dataparallel-works/replicas"
+replica_has = {
+    "weight on replica 0": "shared",  # already on the right GPU
+    "weight on replica 1": "copied",
+    "buffer on replica 0": "shared",
+    "buffer on replica 1": "copied",
+    "plain_tensor on replica 1": "shared",  # torch does not know that it exists
+    "plain_list on replica 1": "shared",
+}
+
+
+# %% wrong="how-dataparallel-works/replicas" about="all copied" mistake="mispredicts weight on replica 0" edits="reference"
+{'"shared"': '"copied"'}
+
+
+# %% right="how-dataparallel-works/replicas" about="capitals" edits="reference"
+{'"shared"': '"Shared"'}
+
+
 # %%
 original = Belongings().cuda()
 for i, replica in enumerate(replicate(original, [0, 1])):
@@ -179,6 +217,51 @@ for i, replica in enumerate(replicate(original, [0, 1])):
 # %% answer="how-dataparallel-works/by-hand"
 def my_data_parallel(module, x, device_ids):
     raise NotImplementedError
+
+
+# %% reference="how-dataparallel-works/by-hand"
+def my_data_parallel(module: nn.Module, x: Tensor, device_ids: list[int]) -> Tensor:
+    """One DataParallel call with a single input."""
+    shards = scatter(x, device_ids)
+    busy = device_ids[: len(shards)]
+    replicas = replicate(module, busy)
+    outputs = parallel_apply(replicas, shards, devices=busy)
+    return gather(outputs, device_ids[0])
+
+
+# %% wrong="how-dataparallel-works/by-hand" about="a replica on every GPU" mistake="more replicas than shards" edits="reference"
+{"[: len(shards)]": ""}
+
+
+# %% wrong="how-dataparallel-works/by-hand" about="GPU 0" mistake="gathers on GPU 0" edits="reference"
+{"device_ids[0]": "0"}
+
+
+# %% wrong="how-dataparallel-works/by-hand" about="detached" edits="reference"
+{"(module, busy)": "(module, busy, detach=True)"}
+
+
+# %% wrong="how-dataparallel-works/by-hand" about="a loop" mistake="a loop" edits="reference"
+{"parallel_apply(replicas, shards, devices=busy)": "[r(s) for r, s in zip(replicas, shards)]"}
+
+
+# %% wrong="how-dataparallel-works/by-hand" about="one GPU"
+my_data_parallel = lambda module, x, ids: module(x)
+
+
+# %% wrong="how-dataparallel-works/by-hand" about="the class" mistake="calls the wrapper"
+my_data_parallel = lambda m, x, ids: nn.DataParallel(m, ids)(x)
+
+
+# %% wrong="how-dataparallel-works/by-hand" about="the function" mistake="calls the wrapper"
+my_data_parallel = nn.parallel.data_parallel
+
+
+# %% right="how-dataparallel-works/by-hand" about="tuples of arguments"
+def my_data_parallel(module, x, device_ids):
+    inputs = scatter((x,), device_ids)
+    replicas = replicate(module, device_ids)[: len(inputs)]
+    return gather(parallel_apply(replicas, inputs), x.device)
 
 
 # %% [markdown]

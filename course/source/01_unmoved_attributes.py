@@ -58,6 +58,21 @@ lands_on = {
     "e[0]": ...,
 }
 
+
+# %% reference="unmoved-attributes/what-moves"
+lands_on = {
+    "a": "cuda",  # a Parameter, frozen or not
+    "b": "cpu",  # requires_grad does not register anything
+    "c": "cuda",  # a buffer, saved or not
+    "d[0]": "cpu",  # hidden in a plain list
+    "e[0]": "cuda",
+}
+
+
+# %% wrong="unmoved-attributes/what-moves" about="gradients register" mistake="mispredicts b" edits="reference"
+{'"b": "cpu"': '"b": "cuda"'}
+
+
 # %% [markdown]
 # A module registers its **parameters**, its **buffers** (tensors that belong to the module but are
 # not trained) and its **submodules**. Replication copies the same three.
@@ -85,6 +100,75 @@ dp_lessons.trace(wrapped, x)
 
 # %% answer="unmoved-attributes/register" listing=true
 from dp_lessons.lessons.unmoved_attributes import ForumBlock as Block
+
+
+# %% reference="unmoved-attributes/register"
+class Block(nn.Module):
+    """A residual block whose fixed shortcut moves, converts and replicates with it."""
+
+    scaling: Tensor
+
+    def __init__(self, n_in: int, n_out: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(n_in, n_out)
+        self.register_buffer("scaling", torch.eye(n_in, n_out))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x @ self.scaling + 0.1 * self.linear(x).tanh()
+
+
+# %% wrong="unmoved-attributes/register" about="cuda in __init__" mistake="pinned to one GPU" edits="reference"
+{
+    'self.register_buffer("scaling", torch.eye(n_in, n_out))': (
+        "self.scaling = torch.eye(n_in, n_out).cuda()"
+    )
+}
+
+
+# %% wrong="unmoved-attributes/register" about="Parameter" mistake="constant is a Parameter" edits="reference"
+{
+    'self.register_buffer("scaling", torch.eye(n_in, n_out))': (
+        "self.scaling = nn.Parameter(torch.eye(n_in, n_out))"
+    )
+}
+
+
+# %% wrong="unmoved-attributes/register" about="frozen Parameter" mistake="constant is a Parameter" edits="reference"
+{
+    'self.register_buffer("scaling", torch.eye(n_in, n_out))': (
+        "self.scaling = nn.Parameter(torch.eye(n_in, n_out), requires_grad=False)"
+    )
+}
+
+
+# %% wrong="unmoved-attributes/register" about="zeros" mistake="all zeros" edits="reference"
+{"torch.eye": "torch.zeros"}
+
+
+# %% wrong="unmoved-attributes/register" about="moved in forward" mistake="does not follow the module" edits="starter"
+{"@ self.scaling": "@ self.scaling.to(x.device)"}
+
+
+# %% wrong="unmoved-attributes/register" about="assigned first" mistake="assigns before registering" edits="reference"
+{
+    'self.register_buffer("scaling", torch.eye(n_in, n_out))': (
+        'self.scaling = torch.eye(n_in, n_out); self.register_buffer("scaling", '
+        "torch.eye(n_in, n_out))"
+    )
+}
+
+
+# %% right="unmoved-attributes/register" about="nn.Buffer" edits="reference"
+{
+    'self.register_buffer("scaling", torch.eye(n_in, n_out))': (
+        "self.scaling = nn.Buffer(torch.eye(n_in, n_out))"
+    )
+}
+
+
+# %% right="unmoved-attributes/register" about="not persistent" edits="reference"
+{"torch.eye(n_in, n_out)": "torch.eye(n_in, n_out), persistent=False"}
+
 
 # %% [markdown]
 # ## The fix has a price
@@ -123,6 +207,48 @@ class Encoder(nn.Module):
         return self.linear(x + self.wave)
 
 
+# %% reference="unmoved-attributes/old-checkpoints"
+class Encoder(nn.Module):
+    """The table is a buffer, but stays out of checkpoints."""
+
+    wave: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(width, width)
+        self.register_buffer("wave", torch.arange(width).sin(), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.linear(x + self.wave)
+
+
+# %% wrong="unmoved-attributes/old-checkpoints" about="loads leniently" mistake="saves the table" edits="reference"
+{
+    ", persistent=False": "",
+    "    def forward": (
+        "    def load_state_dict(self, state):\n"
+        "        return super().load_state_dict(state, strict=False)\n"
+        "\n"
+        "    def forward"
+    ),
+}
+
+
+# %% wrong="unmoved-attributes/old-checkpoints" about="plain again" mistake="left on the CPU" edits="reference"
+{
+    'self.register_buffer("wave", torch.arange(width).sin(), persistent=False)': (
+        "self.wave = torch.arange(width).sin()"
+    )
+}
+
+
+# %% right="unmoved-attributes/old-checkpoints" about="made in forward" edits="reference"
+{
+    'self.register_buffer("wave", torch.arange(width).sin(), persistent=False)': "",
+    "self.wave": "torch.arange(x.size(1)).to(x).sin()",
+}
+
+
 # %% [markdown]
 # ## Tensors that do not exist yet
 #
@@ -147,6 +273,45 @@ class MeanSoFar(nn.Module):
         return self.linear(mask @ x / counts)
 
 
+# %% reference="unmoved-attributes/made-in-forward"
+class MeanSoFar(nn.Module):
+    """What forward makes takes its device and dtype from the input."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        steps = x.size(1)
+        mask = x.new_ones(steps, steps).tril()
+        counts = torch.arange(1, steps + 1, device=x.device).unsqueeze(1)
+        return self.linear(mask @ x / counts)
+
+
+# %% wrong="unmoved-attributes/made-in-forward" about="cuda:0" mistake="pinned to one GPU" edits="reference"
+{"x.device": '"cuda:0"'}
+
+
+# %% wrong="unmoved-attributes/made-in-forward" about="bare cuda" mistake="needs a GPU" edits="reference"
+{", device=x.device)": ").cuda()"}
+
+
+# %% wrong="unmoved-attributes/made-in-forward" about="float32" mistake="ignores the dtype" edits="reference"
+{"x.new_ones(steps, steps)": "torch.ones(steps, steps, device=x.device)"}
+
+
+# %% wrong="unmoved-attributes/made-in-forward" about="only the mask" mistake="left on the CPU" edits="reference"
+{", device=x.device": ""}
+
+
+# %% right="unmoved-attributes/made-in-forward" about="to(x)" edits="reference"
+{"x.new_ones(steps, steps)": "torch.ones(steps, steps).to(x)", ", device=x.device)": ").type_as(x)"}
+
+
+# %% right="unmoved-attributes/made-in-forward" about="cumsum" edits="reference"
+{"mask @ x": "x.cumsum(1)"}
+
+
 # %% [markdown]
 # ## In a model you did not write
 #
@@ -169,6 +334,59 @@ class MeanSoFar(nn.Module):
 # %% answer="unmoved-attributes/find-strays"
 def find_strays(model):
     raise NotImplementedError
+
+
+# %% reference="unmoved-attributes/find-strays" listing=true
+from dp_lessons.fixes.unmoved_attributes import find_strays
+
+
+# %% wrong="unmoved-attributes/find-strays" about="top level only" mistake="misses strays" edits="reference"
+{"model.named_modules()": '[("", model)]'}
+
+
+# %% wrong="unmoved-attributes/find-strays" about="no Parameters" mistake="misses strays" edits="reference"
+{"isinstance(item, Tensor)": "type(item) is Tensor"}
+
+
+# %% wrong="unmoved-attributes/find-strays" about="once a tensor" edits="reference"
+{
+    "if any(isinstance(item, Tensor) and id(item) not in registered for item in items):": (
+        "for _ in [i for i in items if torch.is_tensor(i) and id(i) not in registered]:"
+    )
+}
+
+
+# %% right="unmoved-attributes/find-strays" about="an iterator" edits="reference"
+{"return strays": "yield from strays"}
+
+
+# %% wrong="unmoved-attributes/find-strays" about="no containers" mistake="misses strays" edits="reference"
+{"isinstance(value, list | tuple)": "False"}
+
+
+# %% wrong="unmoved-attributes/find-strays" about="by device" mistake="misses strays" edits="reference"
+{"not in registered": "not in registered and item.is_cpu"}
+
+
+# %% wrong="unmoved-attributes/find-strays" about="registered too" mistake="reports registered tensors" edits="reference"
+{" and id(item) not in registered": ""}
+
+
+# %% right="unmoved-attributes/find-strays" about="skips what every module has"
+def holds_tensor(value):
+    if isinstance(value, (list, tuple)):
+        return any(map(holds_tensor, value))
+    if isinstance(value, dict):
+        return holds_tensor(list(value.values()))
+    return torch.is_tensor(value)
+
+
+def find_strays(model):
+    own = set(vars(nn.Module()))
+    found = [k for k, v in vars(model).items() if k not in own and holds_tensor(v)]
+    for name, child in model.named_children():
+        found += [name + "." + stray for stray in find_strays(child)]
+    return found
 
 
 # %% [markdown]

@@ -83,6 +83,22 @@ survives = {
     "self.log.append(1)": ...,
 }
 
+
+# %% reference="lost-buffers/survivors"
+survives = {
+    "self.a = self.a + 1": False,  # a new tensor, named only on the replica
+    "self.b += 1": True,  # in place, in memory that replica 0 shares
+    "self.c = self.c.lerp(...)": False,  # no underscore, so a new tensor
+    "self.d.data = self.d + 1": True,  # replica 0 holds the very same tensor object
+    "self.count += 1": False,  # an int cannot change in place
+    "self.log.append(1)": True,  # one list for all, so it grows once a replica
+}
+
+
+# %% wrong="lost-buffers/survivors" about="an int is like a tensor" mistake="mispredicts self.count += 1" edits="reference"
+{'1": False,  # an': '1": True,  # an'}
+
+
 # %% [markdown]
 # Now the forum's layer. Both replicas compute new statistics. Follow what becomes of the results.
 
@@ -125,6 +141,99 @@ class RunningNorm(nn.Module):
         return (x - mean) / std
 
 
+# %% reference="lost-buffers/in-place"
+class RunningNorm(nn.Module):
+    """Normalises (rows, features). Under DataParallel it tracks the first shard."""
+
+    running_mean: Tensor
+    running_std: Tensor
+
+    def __init__(self, features: int, momentum: float = 0.1) -> None:
+        super().__init__()
+        self.momentum = momentum
+        self.register_buffer("running_mean", torch.zeros(features))
+        self.register_buffer("running_std", torch.ones(features))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training:
+            return (x - self.running_mean) / self.running_std
+        mean, std = x.mean(0), (x.var(0, correction=0) + 1e-5).sqrt()
+        self.running_mean.lerp_(mean.detach(), self.momentum)
+        self.running_std.lerp_(std.detach(), self.momentum)
+        return (x - mean) / std
+
+
+# %% wrong="lost-buffers/in-place" about="lerp" mistake="update is lost" edits="reference"
+{
+    "self.running_mean.lerp_(mean.detach(), self.momentum)": (
+        "self.running_mean = self.running_mean.lerp(mean.detach(), self.momentum)"
+    ),
+    "self.running_std.lerp_(std.detach(), self.momentum)": (
+        "self.running_std = self.running_std.lerp(std.detach(), self.momentum)"
+    ),
+}
+
+
+# %% wrong="lost-buffers/in-place" about="lerp unused" mistake="update is lost" edits="reference"
+{
+    "self.running_mean.lerp_(mean.detach(), self.momentum)": (
+        "self.running_mean.lerp(mean.detach(), self.momentum)"
+    ),
+    "self.running_std.lerp_(std.detach(), self.momentum)": (
+        "self.running_std.lerp(std.detach(), self.momentum)"
+    ),
+}
+
+
+# %% wrong="lost-buffers/in-place" about="undetached" mistake="update is not detached" edits="reference"
+{".detach()": ""}
+
+
+# %% wrong="lost-buffers/in-place" about="only the mean" mistake="update is lost" edits="reference"
+{"self.running_std.lerp_(std.detach(), self.momentum)": "pass"}
+
+
+# %% wrong="lost-buffers/in-place" about="fixed momentum" edits="reference"
+{", self.momentum)": ", 0.1)"}
+
+
+# %% wrong="lost-buffers/in-place" about="updates in eval" mistake="updates in eval mode" edits="reference"
+{"training:\n": "training:\n            self.running_mean.lerp_(x.mean(0), 0.1)\n"}
+
+
+# %% right="lost-buffers/in-place" about="+=" edits="reference"
+{
+    "self.running_mean.lerp_(mean.detach(), self.momentum)": (
+        "self.running_mean += self.momentum * (mean.detach() - self.running_mean)"
+    ),
+    "self.running_std.lerp_(std.detach(), self.momentum)": (
+        "self.running_std += self.momentum * (std.detach() - self.running_std)"
+    ),
+}
+
+
+# %% right="lost-buffers/in-place" about="copy_" edits="reference"
+{
+    "self.running_mean.lerp_(mean.detach(), self.momentum)": (
+        "self.running_mean.copy_(self.running_mean.lerp(mean.detach(), self.momentum))"
+    ),
+    "self.running_std.lerp_(std.detach(), self.momentum)": (
+        "self.running_std.copy_(self.running_std.lerp(std.detach(), self.momentum))"
+    ),
+}
+
+
+# %% right="lost-buffers/in-place" about=".data =" edits="reference"
+{
+    "self.running_mean.lerp_(mean.detach(), self.momentum)": (
+        "self.running_mean.data = self.running_mean.lerp(mean.detach(), self.momentum)"
+    ),
+    "self.running_std.lerp_(std.detach(), self.momentum)": (
+        "self.running_std.data = self.running_std.lerp(std.detach(), self.momentum)"
+    ),
+}
+
+
 # %% [markdown]
 # ## Was that all?
 #
@@ -154,6 +263,42 @@ compare(ForumRenorm, "r_max", lambda layer: layer.r_max)
 
 # %% answer="lost-buffers/schedule" listing=true
 from dp_lessons.lessons.lost_buffers import ForumRenorm as BatchRenorm
+
+
+# %% reference="lost-buffers/schedule" listing=true
+from dp_lessons.fixes.lost_buffers import BatchRenorm
+
+
+# %% wrong="lost-buffers/schedule" about="per row" mistake="advances by shard size" edits="reference"
+{"add_(self.rate)": "add_(self.rate * len(x))"}
+
+
+# %% wrong="lost-buffers/schedule" about="floats per step" mistake="update is lost" edits="starter"
+{" * len(x)": ""}
+
+
+# %% wrong="lost-buffers/schedule" about="no ceiling" edits="reference"
+{".clamp_(max=5.0)": ""}
+
+
+# %% wrong="lost-buffers/schedule" about="not saved" mistake="schedule is not saved" edits="reference"
+{".0))": ".0), persistent=False)"}
+
+
+# %% wrong="lost-buffers/schedule" about="advances in eval" mistake="updates in eval mode" edits="reference"
+{"else:\n": "else:\n            self.d_max.add_(self.rate)\n"}
+
+
+# %% right="lost-buffers/schedule" about="properties of a step counter" edits="reference"
+{
+    'self.register_buffer("r_max", torch.tensor(1.0))': "",
+    '"d_max", torch.tensor(0.0)': '"steps", torch.tensor(0)',
+    "self.r_max.add_(self.rate).clamp_(max=3.0)": "self.steps += 1",
+    "self.d_max.add_(self.rate).clamp_(max=5.0)": "",
+    "    r_max: Tensor": "    r_max = property(lambda s: min(1 + s.rate * int(s.steps), 3))",
+    "    d_max: Tensor": "    d_max = property(lambda s: min(s.rate * int(s.steps), 5))",
+}
+
 
 # %% [markdown]
 # ## Whose statistics?
@@ -209,6 +354,50 @@ class WholeBatchNorm(nn.Module):
         if self.training:
             self.running_mean.lerp_(means.detach().mean(0), self.momentum)
             self.running_std.lerp_(stds.detach().mean(0), self.momentum)
+
+
+# %% reference="lost-buffers/whole-batch" listing=true
+from dp_lessons.fixes.lost_buffers import WholeBatchNorm
+
+
+# %% wrong="lost-buffers/whole-batch" about="averaged variances" mistake="averages the shards' spreads" edits="reference"
+{" + (means - mean).square()": ""}
+
+
+# %% wrong="lost-buffers/whole-batch" about="averaged standard deviations" mistake="averages the shards' spreads" edits="reference"
+{"(var + 1e-5).sqrt(), self.m": "share @ (variances + 1e-5).sqrt(), self.m"}
+
+
+# %% wrong="lost-buffers/whole-batch" about="a plain count" mistake="summary cannot be gathered" edits="reference"
+{"x.new_tensor([len(x)])": "len(x)"}
+
+
+# %% wrong="lost-buffers/whole-batch" about="no epsilon" edits="reference"
+{"(var + 1e-5).sqrt(), self.m": "var.sqrt(), self.m"}
+
+
+# %% wrong="lost-buffers/whole-batch" about="unweighted" mistake="unweighted mean of shards" edits="reference"
+{"[len(x)]": "[1]"}
+
+
+# %% wrong="lost-buffers/whole-batch" about="undetached" mistake="update is not detached" edits="reference"
+{"    @torch.no_grad()\n": ""}
+
+
+# %% wrong="lost-buffers/whole-batch" about="updates in eval" mistake="updates in eval mode" edits="reference"
+{"if not self.training:": "if False:"}
+
+
+# %% wrong="lost-buffers/whole-batch" about="every row" mistake="gathers rows" edits="reference"
+{"(x.new_tensor([len(x)]), mean[None], var[None])": "(x.new_ones(len(x)), x, 0 * x)"}
+
+
+# %% right="lost-buffers/whole-batch" about="sums of powers" edits="reference"
+{
+    "mean[None], var[None])": "x.sum(0)[None], x.square().sum(0)[None])",
+    "share @ means": "means.sum(0) / counts.sum()",
+    "share @ (variances + (means - mean).square())": "variances.sum(0) / counts.sum() - mean**2",
+}
 
 
 # %% [markdown]

@@ -94,6 +94,20 @@ outcome = {
     "frozen, 2 GPUs, inside nn.Sequential": ...,
 }
 
+
+# %% reference="keyerror-on-replicate/when"
+outcome = {
+    "nothing frozen, 2 GPUs": "runs",  # nothing is hidden
+    "frozen, 1 GPU": "runs",  # nothing is replicated
+    "frozen, 2 GPUs, a batch of 1 row": "KeyError",  # one replica is still a replica
+    "frozen, 2 GPUs, inside nn.Sequential": "runs",  # only the root's method is called
+}
+
+
+# %% wrong="keyerror-on-replicate/when" about="one row is safe" mistake="mispredicts frozen, 2 GPUs, a batch of 1 row" edits="reference"
+{'"KeyError"': '"runs"'}
+
+
 # %% [markdown]
 # A parent never calls its children's `parameters()`, and the wrapper is a parent too. So once the
 # model is wrapped, the override no longer even does what it was written for:
@@ -125,6 +139,58 @@ with dp_lessons.expect_error(TypeError):
 # %% answer="keyerror-on-replicate/contract" listing=true
 from dp_lessons.lessons.keyerror_on_replicate import ForumNet as Net
 
+
+# %% reference="keyerror-on-replicate/contract"
+class Net(nn.Module):
+    """The filter has a name of its own, and `parameters()` is torch's."""
+
+    def __init__(self, width: int, frozen: bool = True) -> None:
+        super().__init__()
+        self.backbone = nn.Linear(width, width).requires_grad_(not frozen)
+        self.head = nn.Linear(width, 1)
+        self.gain = nn.Parameter(torch.ones(1))
+
+    def trainable_parameters(self) -> Iterator[nn.Parameter]:
+        return (p for p in self.parameters() if p.requires_grad)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.gain * self.head(self.backbone(x).tanh())
+
+
+# %% wrong="keyerror-on-replicate/contract" about="the thread's fix" mistake="breaks parameters(recurse=False)" edits="starter"
+{"only_trainable: bool = True": "only_trainable: bool = False"}
+
+
+# %% wrong="keyerror-on-replicate/contract" about="filter in named_parameters" mistake="still hides parameters" edits="reference"
+{
+    "    def trainable_parameters": (
+        "    def named_parameters(self, *a, **k): return (i for i in "
+        "super().named_parameters(*a, **k) if i[1].requires_grad)\n"
+        "\n"
+        "    def trainable_parameters"
+    )
+}
+
+
+# %% wrong="keyerror-on-replicate/contract" about="unfrozen" mistake="unfreezes" edits="starter"
+{".requires_grad_(not frozen)": ""}
+
+
+# %% wrong="keyerror-on-replicate/contract" about="a fixed list" edits="reference"
+{"(p for p in self.parameters() if p.requires_grad)": "[self.gain, *self.head.parameters()]"}
+
+
+# %% right="keyerror-on-replicate/contract" about="an opt-in keyword" edits="reference"
+{
+    "    def trainable_parameters": (
+        "    def parameters(self, recurse=True, only_trainable=False): return (p "
+        "for p in super().parameters(recurse) if p.requires_grad >= only_trainable)\n"
+        "\n"
+        "    def trainable_parameters"
+    )
+}
+
+
 # %% [markdown]
 # ## Was the filter ever a good idea?
 #
@@ -152,6 +218,56 @@ def fine_tune(wrapped, batches, frozen_steps):
         optimizer.zero_grad()
         F.mse_loss(wrapped(x), y).backward()
         optimizer.step()
+
+
+# %% reference="keyerror-on-replicate/freeze"
+def fine_tune(
+    wrapped: nn.DataParallel, batches: Iterable[tuple[Tensor, Tensor]], frozen_steps: int
+) -> None:
+    """Train the head alone for `frozen_steps` steps, and everything after that."""
+    backbone = wrapped.module.backbone
+    # Hand over everything: a parameter without a gradient is skipped, weight decay included.
+    optimizer = torch.optim.SGD(wrapped.parameters(), lr=0.05, momentum=0.9, weight_decay=0.1)
+    for step, (x, y) in enumerate(batches):
+        backbone.requires_grad_(step >= frozen_steps)
+        optimizer.zero_grad()
+        F.mse_loss(wrapped(x), y).backward()
+        optimizer.step()
+
+
+# %% wrong="keyerror-on-replicate/freeze" about="a second optimizer" mistake="new optimizer" edits="starter"
+{
+    "            backbone.requires_grad_(True)\n": (
+        "            backbone.requires_grad_(True)\n"
+        "            optimizer = torch.optim.SGD(wrapped.parameters(), lr=0.05, "
+        "momentum=0.9, weight_decay=0.1)\n"
+    )
+}
+
+
+# %% wrong="keyerror-on-replicate/freeze" about="an attribute" mistake="backbone is never frozen" edits="reference"
+{"requires_grad_(step >=": "requires_grad = (step >="}
+
+
+# %% wrong="keyerror-on-replicate/freeze" about="head only" mistake="backbone never trains" edits="reference"
+{"wrapped.parameters()": "wrapped.module.head.parameters()"}
+
+
+# %% wrong="keyerror-on-replicate/freeze" about="a step late" mistake="thaws late" edits="reference"
+{"step >= ": "step > "}
+
+
+# %% wrong="keyerror-on-replicate/freeze" about="unwrapped" mistake="avoids DataParallel" edits="reference"
+{"wrapped(x)": "wrapped.module(x)"}
+
+
+# %% right="keyerror-on-replicate/freeze" about="add_param_group" edits="starter"
+{
+    "            backbone.requires_grad_(True)\n": (
+        "            backbone.requires_grad_(True)\n"
+        '            optimizer.add_param_group({"params": backbone.parameters()})\n'
+    )
+}
 
 
 # %% [markdown]

@@ -66,6 +66,24 @@ shapes = {
     "x (12, 3), weight (1, 3), 2 GPUs": ...,
 }
 
+
+# %% reference="split-args/shapes"
+shapes = {
+    "x (12, 3), weight (4, 3), 4 GPUs": (12, 1),
+    "x (12, 3), weight (6, 3), 3 GPUs": (12, 2),
+    "x (12, 3), weight (4, 3), 3 GPUs": (8, 2),  # the weight gives two pieces, so two replicas
+    "x (12, 3), weight (1, 3), 2 GPUs": (6, 1),
+}
+
+
+# %% wrong="split-args/shapes" about="rows are safe" mistake="mispredicts x (12, 3), weight (4, 3), 3 GPUs" edits="reference"
+{"(8, 2)": "(12, 2)"}
+
+
+# %% right="split-args/shapes" about="torch.Size" edits="reference"
+{"(8, 2)": "torch.Size([8, 2])"}
+
+
 # %% [markdown]
 # Here is the true 12 × 4 output, with the entries that some replica really computed filled in.
 
@@ -106,6 +124,93 @@ def parallel_linear(x, weight, bias):  # all three are on GPU 0
     return wrapped(x, [weight, bias])
 
 
+# %% reference="split-args/whole"
+class HandedLinear(nn.Module):
+    def forward(self, x: Tensor, params: list[Tensor]) -> Tensor:
+        weight, bias = params
+        return F.linear(x, weight[0], bias[0])
+
+
+def parallel_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """`F.linear` across all GPUs. Scatter cuts a stack of copies into one copy each."""
+    wrapped = nn.DataParallel(HandedLinear())
+    n = len(wrapped.device_ids)
+    return wrapped(x, [weight.expand(n, -1, -1), bias.expand(n, -1)])
+
+
+# %% wrong="split-args/whole" about="expand(2)" mistake="drops rows" edits="reference"
+{"len(wrapped.device_ids)": "2"}
+
+
+# %% wrong="split-args/whole" about="repeat(2)" mistake="weights are still cut" edits="reference"
+{
+    "[weight.expand(n, -1, -1), bias.expand(n, -1)]": "[weight.repeat(2, 1), bias.repeat(2)]",
+    "weight[0], bias[0]": "weight, bias",
+}
+
+
+# %% wrong="split-args/whole" about="hidden, not moved" mistake="not moved to the replica" edits="reference"
+{
+    "[weight.expand(n, -1, -1), bias.expand(n, -1)]": "lambda: (weight, bias)",
+    "= params": "= params()",
+    "weight[0], bias[0]": "weight, bias",
+}
+
+
+# %% wrong="split-args/whole" about="hidden and detached" mistake="cuts the graph" edits="reference"
+{
+    "[weight.expand(n, -1, -1), bias.expand(n, -1)]": "lambda: (weight, bias)",
+    "= params": "= params()",
+    "weight[0], bias[0]": "weight.detach().to(x.device), bias.detach().to(x.device)",
+}
+
+
+# %% wrong="split-args/whole" about="its own layer" mistake="uses its own layer" edits="starter"
+{"F.linear(x, weight, bias)": "nn.Linear(3, 4).to(x.device)(x)"}
+
+
+# %% wrong="split-args/whole" about="one GPU" mistake="avoids DataParallel" edits="reference"
+{"HandedLinear())": "HandedLinear(), [0])"}
+
+
+# %% wrong="split-args/whole" about="an idle DataParallel" mistake="avoids DataParallel"
+parallel_linear = lambda x, w, b: F.linear(nn.DataParallel(nn.Identity())(x), w, b)
+
+
+# %% wrong="split-args/whole" about="squeezed" edits="reference"
+{"[0]": ".squeeze()"}
+
+
+# %% wrong="split-args/whole" about="as a keyword" mistake="keyword on a short batch" edits="reference"
+{"(x, [weight": "(x, params=[weight"}
+
+
+# %% right="split-args/whole" about="hidden and moved" edits="reference"
+{
+    "[weight.expand(n, -1, -1), bias.expand(n, -1)]": "lambda: (weight, bias)",
+    "= params": "= params()",
+    "weight[0], bias[0]": "weight.to(x.device), bias.to(x.device)",
+}
+
+
+# %% right="split-args/whole" about="repeat(n)" edits="reference"
+{
+    "[weight.expand(n, -1, -1), bias.expand(n, -1)]": "[weight.repeat(n, 1), bias.repeat(n)]",
+    "[0]": "",
+}
+
+
+# %% right="split-args/whole" about="buffers" edits="reference"
+{
+    "[weight.expand(n, -1, -1), bias.expand(n, -1)]": "None",
+    "= params": "= self.w[None], self.b[None]",
+    "    n = len(wrapped.device_ids)": (
+        '    wrapped.module.register_buffer("w", weight)\n'
+        '    wrapped.module.register_buffer("b", bias)'
+    ),
+}
+
+
 # %% [markdown]
 # ## It fails on the last batch
 #
@@ -142,6 +247,36 @@ def predict(wrapped, x, table):
     return wrapped(x, tables=tables, normalize=True)
 
 
+# %% reference="split-args/short-batch"
+def predict(wrapped: nn.DataParallel, x: Tensor, table: Tensor) -> Tensor:
+    """Passed by position, spare copies are dropped along with the GPUs that have no rows."""
+    tables = table.expand(len(wrapped.device_ids), -1, -1)
+    return wrapped(x, tables, True)
+
+
+# %% wrong="split-args/short-batch" about="the flag is harmless" mistake="keyword on a short batch" edits="reference"
+{"True": "normalize=True"}
+
+
+# %% wrong="split-args/short-batch" about="no flag" mistake="loses the flag" edits="reference"
+{", True": ""}
+
+
+# %% wrong="split-args/short-batch" about="unwrapped" mistake="avoids DataParallel" edits="reference"
+{"wrapped(x": "wrapped.module(x"}
+
+
+# %% right="split-args/short-batch" about="padding"
+def predict(wrapped, x, table):
+    n = len(wrapped.device_ids)
+    padded = F.pad(x, (0, 0, 0, -len(x) % n))
+    return wrapped(padded, tables=table.expand(n, -1, -1), normalize=True)[: len(x)]
+
+
+# %% right="split-args/short-batch" about="softmax outside" edits="reference"
+{", True)": ").softmax(1)"}
+
+
 # %% [markdown]
 # ## A tool to keep
 #
@@ -168,6 +303,46 @@ class Whole:
 
     def to(self, device):
         return self.value.detach().to(device)
+
+
+# %% reference="split-args/gradients" listing=true
+from dp_lessons.fixes.split_args import Whole
+
+
+# %% wrong="split-args/gradients" about="detached" mistake="cuts the graph" edits="reference"
+{"item.to(": "item.detach().to("}
+
+
+# %% wrong="split-args/gradients" about="copied" mistake="cuts the graph" edits="reference"
+{"item.to(device)": "torch.tensor(item, device=device)"}
+
+
+# %% wrong="split-args/gradients" about="changes itself" mistake="changes itself" edits="reference"
+{"return move(self.value)": "self.value = move(self.value); return self.value"}
+
+
+# %% wrong="split-args/gradients" about="a named tuple" mistake="wrapper is a container" edits="reference"
+{
+    "class Whole:": "import collections\nclass Whole(collections.namedtuple('Base', 'value')):",
+    "self.value = value": "pass",
+}
+
+
+# %% right="split-args/gradients" about="a dataclass"
+from dataclasses import dataclass
+
+
+@dataclass
+class Whole:
+    value: object
+
+    def to(self, device):
+        v = self.value
+        if isinstance(v, dict):
+            return {k: Whole(v[k]).to(device) for k in v}
+        if isinstance(v, (list, tuple)):
+            return type(v)([Whole(i).to(device) for i in v])
+        return v.to(device) if torch.is_tensor(v) else v
 
 
 # %% [markdown]

@@ -68,6 +68,22 @@ facts = {
     "a deepcopy's weight has .fast": ...,
 }
 
+
+# %% reference="tensor-vs-parameter/inspect"
+facts = {
+    "replica 0's weight is a Parameter": False,  # an output of the copy, like all the others
+    "replica 1's weight has a grad_fn": True,  # which is how gradients get home
+    "replica 1's parameters() yields something": False,
+    "under no_grad, replica 0's weight has .fast": True,  # handed the original itself
+    "under no_grad, replica 1's weight has .fast": False,
+    "a deepcopy's weight has .fast": False,
+}
+
+
+# %% wrong="tensor-vs-parameter/inspect" about="replica 0 is the original" mistake="mispredicts replica 0's weight is a Parameter" edits="reference"
+{'Parameter": False': 'Parameter": True'}
+
+
 # %%
 for grad in (True, False):
     with torch.set_grad_enabled(grad):
@@ -149,6 +165,99 @@ def run_fast(model, fast, x):
     return nn.DataParallel(WithFast(model))(x)
 
 
+# %% reference="tensor-vs-parameter/carry" listing=true
+from dp_lessons.fixes.tensor_vs_parameter import WithFast, run_fast
+
+
+# %% wrong="tensor-vs-parameter/carry" about="new Parameters" mistake="cuts the graph" edits="reference"
+{
+    'self.register_buffer(f"fast{i}", weight, persistent=False)': (
+        'setattr(self, f"fast{i}", nn.Parameter(weight))'
+    )
+}
+
+
+# %% wrong="tensor-vs-parameter/carry" about="detached" mistake="cuts the graph" edits="reference"
+{", weight, p": ", weight.detach(), p"}
+
+
+# %% wrong="tensor-vs-parameter/carry" about="plain attributes" mistake="fast weights stay on GPU 0" edits="reference"
+{
+    'self.register_buffer(f"fast{i}", weight, persistent=False)': (
+        'setattr(self, f"fast{i}", weight)'
+    )
+}
+
+
+# %% wrong="tensor-vs-parameter/carry" about="getattr with a default" mistake="falls back to the slow weights" edits="starter"
+{
+    "layer.weight.fast": 'getattr(layer.weight, "fast", layer.weight)',
+    "layer.bias.fast": 'getattr(layer.bias, "fast", layer.bias)',
+}
+
+
+# %% wrong="tensor-vs-parameter/carry" about="load_state_dict" mistake="cuts the graph"
+def run_fast(model, fast, x):
+    model.load_state_dict(fast)
+    return nn.DataParallel(model)(x)
+
+
+# %% wrong="tensor-vs-parameter/carry" about="functional_call on the wrapper" mistake="functional_call on the wrapper"
+def run_fast(model, fast, x):
+    fast = {"module." + name: w for name, w in fast.items()}
+    return functional_call(nn.DataParallel(model), fast, x)
+
+
+# %% wrong="tensor-vs-parameter/carry" about="one model for all" mistake="fast weights stay on GPU 0"
+def run_fast(model, fast, x):
+    class Swaps(nn.Module):
+        def forward(self, x):
+            moved = {name: w.to(x.device) for name, w in fast.items()}
+            return functional_call(model, moved, x)
+
+    return nn.DataParallel(Swaps())(x)
+
+
+# %% wrong="tensor-vs-parameter/carry" about="a keyword" mistake="keyword on a short batch" edits="reference"
+{"(self, x: Tensor)": "(self, x, lend)", "fast))(x)": "fast))(x, lend=True)"}
+
+
+# %% wrong="tensor-vs-parameter/carry" about="one GPU" mistake="avoids DataParallel"
+run_fast = functional_call
+
+
+# %% right="tensor-vs-parameter/carry" about="functional_call on a parent"
+def run_fast(model, fast, x):
+    fast = {"0.module." + name: w for name, w in fast.items()}
+    return functional_call(nn.Sequential(nn.DataParallel(model)), fast, x)
+
+
+# %% right="tensor-vs-parameter/carry" about="an argument, and functional_call in the replica"
+class Borrower(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x, stacks):
+        return functional_call(self.model, {k: v[0] for k, v in stacks.items()}, x)
+
+
+def run_fast(model, fast, x):
+    n = torch.cuda.device_count()
+    stacks = {name: w.expand(n, *w.shape) for name, w in fast.items()}
+    return nn.DataParallel(Borrower(model))(x, stacks)
+
+
+# %% right="tensor-vs-parameter/carry" about="buffers on the layers" edits="starter"
+{
+    "layer.weight.fast, layer.bias.fast": "layer.fast_weight, layer.fast_bias",
+    "parameter.fast = fast[name]": (
+        'index, kind = name.split("."); model[int(index)].register_buffer("fast_" '
+        "+ kind, fast[name], persistent=False)"
+    ),
+}
+
+
 # %% [markdown]
 # ## The whole algorithm
 #
@@ -201,6 +310,48 @@ def maml_loss(model, support, query, inner_lr):  # support and query are (x, y) 
     grads = torch.autograd.grad(inner, list(slow.values()))
     fast = {name: slow[name] - inner_lr * g for name, g in zip(slow, grads, strict=True)}
     return F.mse_loss(functional_call(model, fast, (query[0],)), query[1])
+
+
+# %% reference="tensor-vs-parameter/maml" listing=true
+from dp_lessons.fixes.tensor_vs_parameter import maml_loss
+
+
+# %% wrong="tensor-vs-parameter/maml" about="first order" mistake="first order only" edits="reference"
+{", create_graph=True": ""}
+
+
+# %% wrong="tensor-vs-parameter/maml" about="no adaptation" mistake="falls back to the slow weights" edits="reference"
+{"(parent, fast,": "(parent, slow,"}
+
+
+# %% wrong="tensor-vs-parameter/maml" about="one GPU" mistake="avoids DataParallel" edits="starter"
+{"values()))": "values()), create_graph=True)"}
+
+
+# %% wrong="tensor-vs-parameter/maml" about="only the query pass" mistake="avoids DataParallel" edits="reference"
+{"parent(support[0])": "model(support[0])"}
+
+
+# %% right="tensor-vs-parameter/maml" about="a closure over the weights"
+class Borrower(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x, fetch):
+        return functional_call(self.model, fetch(x.device), (x,))
+
+
+def maml_loss(model, support, query, inner_lr):
+    def loss(weights, x, y):
+        fetch = lambda device: {k: w.to(device) for k, w in weights.items()}
+        return (nn.DataParallel(Borrower(model))(x, fetch) - y).square().mean()
+
+    slow = dict(model.named_parameters())
+    inner = loss(slow, *support)
+    found = torch.autograd.grad(inner, [*slow.values()], create_graph=True)
+    grads = dict(zip(slow, found))
+    return loss({k: slow[k] - inner_lr * grads[k] for k in slow}, *query)
 
 
 # %% [markdown]

@@ -80,6 +80,22 @@ gathered = {
     "a dataclass holding x": ...,
 }
 
+
+# %% reference="gather/outputs"
+gathered = {
+    "x.sum()": (2,),  # one entry a replica
+    "x.sum(0)": (6,),  # two vectors of 3, end to end
+    "x @ x.T": (6, 3),  # each shard against itself only
+    "x.sum().item()": "raises",
+    "x.cpu()": "raises",
+    "a dataclass holding x": "raises",
+}
+
+
+# %% wrong="gather/outputs" about="sums are summed" mistake="mispredicts x.sum(0)" edits="reference"
+{"(6,)": "(3,)"}
+
+
 # %% [markdown]
 # ## The fix that everyone uses
 #
@@ -129,6 +145,48 @@ def mean_loss(model, x, target):
     return nn.DataParallel(TokenLoss(model))(x, target).mean()
 
 
+# %% reference="gather/mean-loss" listing=true
+from dp_lessons.fixes.gather import TokenLoss, mean_loss
+
+
+# %% wrong="gather/mean-loss" about="by rows" mistake="mean of means" edits="starter"
+{
+    "(x, target).mean()": (
+        "(x, target) @ (torch.stack([s.sum() for s in (target > "
+        "-999).chunk(torch.cuda.device_count())]) / (target > -999).sum())"
+    )
+}
+
+
+# %% wrong="gather/mean-loss" about="means by tokens" mistake="NaN from an empty shard" edits="starter"
+{
+    "(x, target).mean()": (
+        "(x, target) @ (torch.stack([s.sum() for s in (target >= "
+        "0).chunk(torch.cuda.device_count())]) / (target >= 0).sum())"
+    )
+}
+
+
+# %% wrong="gather/mean-loss" about="padding counted" mistake="counts padding" edits="reference"
+{"(target != -100).sum()": "target.numel()"}
+
+
+# %% wrong="gather/mean-loss" about="loss outside" mistake="gathers the logits"
+mean_loss = lambda m, x, y: F.cross_entropy(nn.DataParallel(m)(x).transpose(1, 2), y)
+
+
+# %% right="gather/mean-loss" about="a loss for each token" edits="reference"
+{'"sum")[None]': '"none")'}
+
+
+# %% right="gather/mean-loss" about="sum and count" edits="reference"
+{
+    '"sum")[None]': '"sum"), (target >= 0).sum()',
+    "return nn.Data": "total, count = nn.Data",
+    ".sum() / (target != -100).sum()": "; return total.sum() / count.sum()",
+}
+
+
 # %% [markdown]
 # ## What gather can open
 #
@@ -167,6 +225,55 @@ class Classifier(nn.Module):
         return Prediction(logits, label.cpu(), confidence.mean().item())
 
 
+# %% reference="gather/containers"
+class Prediction(NamedTuple):
+    logits: Tensor
+    label: Tensor
+    confidence: Tensor
+
+
+class Classifier(nn.Module):
+    """Returns a named tuple of GPU tensors, each with an entry for each row."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(width, 4)
+
+    def forward(self, x: Tensor) -> Prediction:
+        logits = self.linear(x)
+        confidence, label = logits.softmax(1).max(1)
+        return Prediction(logits, label, confidence)
+
+
+# %% wrong="gather/containers" about="still on the CPU" mistake="CPU output" edits="reference"
+{"(logits, label,": "(logits, label.cpu(),"}
+
+
+# %% wrong="gather/containers" about="still a float" mistake="gather cannot open it" edits="reference"
+{"confidence)": "confidence.mean().item())"}
+
+
+# %% wrong="gather/containers" about="a mean for each shard" edits="reference"
+{"confidence)": "confidence.mean())"}
+
+
+# %% wrong="gather/containers" about="a dict" mistake="no named fields" edits="reference"
+{
+    "Prediction(logits, label, confidence)": (
+        "dict(logits=logits, label=label, confidence=confidence)"
+    )
+}
+
+
+# %% right="gather/containers" about="a dict with attributes" edits="reference"
+{
+    "(NamedTuple):": "(dict):\n    __getattr__ = dict.get",
+    "Prediction(logits, label, confidence)": (
+        "Prediction(logits=logits, label=label, confidence=confidence)"
+    ),
+}
+
+
 # %% [markdown]
 # ## Shapes that depend on the data
 #
@@ -203,6 +310,44 @@ class SequenceEncoder(nn.Module):
         return pad_packed_sequence(out, batch_first=True)[0]
 
 
+# %% reference="gather/padding"
+class SequenceEncoder(nn.Module):
+    """Every replica pads to the input's length, on which they all agree."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.gru = nn.GRU(width, 4, batch_first=True, bidirectional=True)
+
+    def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
+        packed = pack_padded_sequence(x, lengths.cpu(), batch_first=True, enforce_sorted=False)
+        out, _ = self.gru(packed)
+        return pad_packed_sequence(out, batch_first=True, total_length=x.size(1))[0]
+
+
+# %% wrong="gather/padding" about="only the lengths" mistake="pads to the shard" edits="reference"
+{", total_length=x.size(1)": ""}
+
+
+# %% wrong="gather/padding" about="only the padding" mistake="lengths on the GPU" edits="reference"
+{"lengths.cpu()": "lengths"}
+
+
+# %% wrong="gather/padding" about="a fixed length" edits="reference"
+{"x.size(1)": "7"}
+
+
+# %% wrong="gather/padding" about="no packing" mistake="reads the padding" edits="reference"
+{"out, _ = self.gru(packed)": "return self.gru(x)[0]"}
+
+
+# %% right="gather/padding" about="padded by hand" edits="reference"
+{
+    "lengths.cpu()": "lengths.tolist()",
+    "return pad_packed": "y = pad_packed",
+    ", total_length=x.size(1))[0]": ")[0]; return F.pad(y, (0, 0, 0, x.size(1) - y.size(1)))",
+}
+
+
 # %% [markdown]
 # ## Rows that need each other
 #
@@ -227,6 +372,34 @@ class PairLoss(nn.Module):
 
 def contrastive_loss(encoder, a, b):
     return nn.DataParallel(PairLoss(encoder))(a, b).mean()
+
+
+# %% reference="gather/contrastive" listing=true
+from dp_lessons.fixes.gather import contrastive_loss
+
+
+# %% wrong="gather/contrastive" about="a loss for each row" mistake="negatives from one shard" edits="starter"
+{"device=a.device))": 'device=a.device), reduction="none")'}
+
+
+# %% wrong="gather/contrastive" about="one side on one GPU" mistake="avoids DataParallel" edits="reference"
+{"wrapped(b)": "encoder(b)"}
+
+
+# %% wrong="gather/contrastive" about="one side detached" edits="reference"
+{"wrapped(b).T": "wrapped(b).detach().T"}
+
+
+# %% wrong="gather/contrastive" about="one GPU" mistake="avoids DataParallel" edits="reference"
+{"nn.DataParallel(encoder)": "encoder"}
+
+
+# %% right="gather/contrastive" about="one call for both" edits="reference"
+{
+    "scores = wrapped(a) @ wrapped(b).T": (
+        "u, v = wrapped(torch.cat([a, b])).chunk(2); scores = u @ v.T"
+    )
+}
 
 
 # %% [markdown]

@@ -66,6 +66,21 @@ reaches = {
     "self.listed[0]": ...,
 }
 
+
+# %% reference="replica-identity/whose"
+reaches = {
+    "self.find()": "replica",
+    "self.method()": "original",  # bound in __init__
+    "self.closure()": "original",  # closed over the original `self`
+    "self.function(self)": "replica",  # a plain function, given the replica
+    "self.listed[0]": "original",  # the list is shared as it is
+}
+
+
+# %% wrong="replica-identity/whose" about="lambdas are late" mistake="mispredicts self.closure()" edits="reference"
+{'closure()": "original"': 'closure()": "replica"'}
+
+
 # %% [markdown]
 # Replica 0 gets away with using the original's layer, which is on the right GPU. Replica 1 does
 # not:
@@ -100,6 +115,48 @@ class PixelNet(nn.Module):
         return self.linear(pixels.to(next(self.parameters()).dtype) / 255)
 
 
+# %% reference="replica-identity/parameters"
+class PixelNet(nn.Module):
+    """Reads the dtype from a named weight, which replicas do have."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(width, 2)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.linear(pixels.to(self.linear.weight.dtype) / 255)
+
+
+# %% wrong="replica-identity/parameters" about="remembered" mistake="stale dtype" edits="reference"
+{
+    "self.linear.weight.dtype": "self.dtype",
+    "self.linear = nn.Linear(width, 2)": (
+        "self.linear = nn.Linear(width, 2); self.dtype = self.linear.weight.dtype"
+    ),
+}
+
+
+# %% wrong="replica-identity/parameters" about="a default" mistake="stale dtype" edits="reference"
+{"self.linear.weight.dtype": "next(self.parameters(), torch.ones(1)).dtype"}
+
+
+# %% wrong="replica-identity/parameters" about="the layer's parameters" mistake="asks parameters()" edits="reference"
+{"self.linear.weight.dtype": "next(self.linear.parameters()).dtype"}
+
+
+# %% right="replica-identity/parameters" about="divided first" edits="reference"
+{"pixels.to(self.linear.weight.dtype) / 255": "(pixels / 255).to(self.linear.weight.dtype)"}
+
+
+# %% right="replica-identity/parameters" about="a buffer" edits="reference"
+{
+    "self.linear.weight.dtype": "self.one",
+    "self.linear = nn.Linear(width, 2)": (
+        'self.linear = nn.Linear(width, 2); self.register_buffer("one", torch.ones(()))'
+    ),
+}
+
+
 # %% [markdown] task="replica-identity/bound-method"
 # `mode` is `"add"` or `"gate"`. Keep both working, with each replica using its own `linear`.
 
@@ -121,6 +178,57 @@ class Mixer(nn.Module):
         return self.mix(x)
 
 
+# %% reference="replica-identity/bound-method"
+class Mixer(nn.Module):
+    """Stores the method's name, and binds it at call time."""
+
+    def __init__(self, width: int, mode: str) -> None:
+        super().__init__()
+        self.linear = nn.Linear(width, width)
+        self.mode = mode
+
+    def add(self, x: Tensor) -> Tensor:
+        return x + self.linear(x)
+
+    def gate(self, x: Tensor) -> Tensor:
+        return x * self.linear(x).sigmoid()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return getattr(self, self.mode)(x)
+
+
+# %% wrong="replica-identity/bound-method" about="a lambda" mistake="reaches the original" edits="reference"
+{
+    "self.mode = mode": "self.mode = lambda x: getattr(self, mode)(x)",
+    "getattr(self, self.mode)(x)": "self.mode(x)",
+}
+
+
+# %% wrong="replica-identity/bound-method" about="rows sent to GPU 0" mistake="reaches the original" edits="reference"
+{
+    "self.mode = mode": "self.mode = getattr(self, mode)",
+    "getattr(self, self.mode)(x)": "self.mode(x.cuda(0)).to(x.device)",
+}
+
+
+# %% wrong="replica-identity/bound-method" about="one mode" edits="reference"
+{"self.mode = mode": 'self.mode = "add"', "getattr(self, self.mode)(x)": "self.add(x)"}
+
+
+# %% right="replica-identity/bound-method" about="a plain function" edits="reference"
+{
+    "self.mode = mode": "self.mode = getattr(Mixer, mode)",
+    "getattr(self, self.mode)(x)": "self.mode(self, x)",
+}
+
+
+# %% right="replica-identity/bound-method" about="a branch" edits="reference"
+{
+    "self.mode = mode": "self.mode = mode",
+    "getattr(self, self.mode)(x)": 'self.add(x) if self.mode == "add" else self.gate(x)',
+}
+
+
 # %% [markdown] task="replica-identity/plain-list"
 # Make this stack run under DataParallel, with all of its weights in `parameters()`.
 
@@ -135,6 +243,49 @@ class Stack(nn.Module):
         for layer in self.layers:
             x = x + layer(x).tanh()
         return x
+
+
+# %% reference="replica-identity/plain-list"
+class Stack(nn.Module):
+    """A ModuleList is a submodule, so its layers are moved, trained, saved and replicated."""
+
+    def __init__(self, width: int, depth: int) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(depth))
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self.layers:
+            x = x + layer(x).tanh()
+        return x
+
+
+# %% wrong="replica-identity/plain-list" about="each on the GPU" mistake="layers not registered" edits="reference"
+{
+    "nn.ModuleList(nn.Linear(width, width) for _ in range(depth))": (
+        "[nn.Linear(width, width).cuda() for _ in range(depth)]"
+    )
+}
+
+
+# %% wrong="replica-identity/plain-list" about="moved in forward" mistake="layers not registered" edits="starter"
+{"layer(x)": "layer.to(x.device)(x)"}
+
+
+# %% wrong="replica-identity/plain-list" about="registered beside the list" mistake="reaches the original" edits="reference"
+{
+    "nn.ModuleList(nn.Linear(width, width) for _ in range(depth))": (
+        "list(nn.ModuleList(nn.Linear(width, width) for _ in range(depth))); "
+        "self.also = nn.ModuleList(self.layers)"
+    )
+}
+
+
+# %% right="replica-identity/plain-list" about="Sequential" edits="reference"
+{
+    "nn.ModuleList(nn.Linear(width, width) for _ in range(depth))": (
+        "nn.Sequential(*[nn.Linear(width, width) for _ in range(depth)])"
+    )
+}
 
 
 # %% [markdown]
@@ -174,6 +325,48 @@ def features_of(wrapped, layer, x):
     wrapped(x)
     handle.remove()
     return seen["features"]
+
+
+# %% reference="replica-identity/hooks" listing=true
+from dp_lessons.fixes.replica_identity import features_of
+
+
+# %% wrong="replica-identity/hooks" about="in order of arrival" mistake="order of arrival" edits="reference"
+{
+    "[seen[gpu].to(x.device) for gpu in wrapped.device_ids if gpu in seen]": (
+        "[t.to(x.device) for t in seen.values()]"
+    )
+}
+
+
+# %% wrong="replica-identity/hooks" about="by GPU number" edits="reference"
+{"wrapped.device_ids": "sorted(seen)"}
+
+
+# %% wrong="replica-identity/hooks" about="not moved" mistake="shards on different GPUs" edits="reference"
+{".to(x.device)": ""}
+
+
+# %% wrong="replica-identity/hooks" about="detached" mistake="cuts the graph" edits="reference"
+{"] = output": "] = output.detach()"}
+
+
+# %% wrong="replica-identity/hooks" about="never removed" mistake="hook left behind" edits="reference"
+{"with layer.register": "if layer.register"}
+
+
+# %% wrong="replica-identity/hooks" about="unwrapped" mistake="avoids DataParallel" edits="reference"
+{"        wrapped(x)": "        wrapped.module(x)"}
+
+
+# %% right="replica-identity/hooks" about="a list, sorted and gathered"
+def features_of(wrapped, layer, x):
+    outputs = []
+    handle = layer.register_forward_hook(lambda m, a, out: outputs.append(out))
+    wrapped(x)
+    handle.remove()
+    place = lambda t: wrapped.device_ids.index(t.device.index)
+    return nn.parallel.gather(sorted(outputs, key=place), 0)
 
 
 # %% [markdown]

@@ -58,6 +58,41 @@ def load_weights(model, checkpoint):
     model.load_state_dict(checkpoint)
 
 
+# %% reference="wrapper-and-batch-axis/checkpoints" listing=true
+from dp_lessons.fixes.wrapper_and_batch_axis import load_weights
+
+
+# %% wrong="wrapper-and-batch-axis/checkpoints" about="replace" mistake="mangles names" edits="reference"
+{'key.removeprefix("module.")': 'key.replace("module.", "")'}
+
+
+# %% wrong="wrapper-and-batch-axis/checkpoints" about="by position" mistake="not strict" edits="reference"
+{
+    '{key.removeprefix("module."): value for key, value in checkpoint.items()}': (
+        "dict(zip(bare.state_dict(), checkpoint.values()))"
+    )
+}
+
+
+# %% wrong="wrapper-and-batch-axis/checkpoints" about="lstrip" mistake="mangles names" edits="reference"
+{'key.removeprefix("module.")': 'key.lstrip("module.")'}
+
+
+# %% wrong="wrapper-and-batch-axis/checkpoints" about="strict=False" mistake="loads nothing" edits="starter"
+{"state_dict(checkpoint)": "state_dict(checkpoint, strict=False)"}
+
+
+# %% wrong="wrapper-and-batch-axis/checkpoints" about="stripped and lenient" mistake="not strict" edits="reference"
+{"state_dict(checkpoint)": "state_dict(checkpoint, False)"}
+
+
+# %% right="wrapper-and-batch-axis/checkpoints" about="adds the prefix instead"
+def load_weights(model, checkpoint):
+    wrapped = model if hasattr(model, "module") else nn.DataParallel(model)
+    prefix = "" if next(iter(checkpoint)).startswith("module.") else "module."
+    wrapped.load_state_dict({prefix + k: v for k, v in checkpoint.items()})
+
+
 # %% [markdown]
 # ## The method that vanished
 
@@ -81,6 +116,50 @@ def embed_all(wrapped, x):
     return wrapped.embed(x)
 
 
+# %% reference="wrapper-and-batch-axis/custom-method" listing=true
+from dp_lessons.fixes.wrapper_and_batch_axis import CallsMethod, embed_all
+
+
+# %% wrong="wrapper-and-batch-axis/custom-method" about=".module" mistake="avoids DataParallel" edits="reference"
+{
+    (
+        'return nn.DataParallel(CallsMethod(wrapped.module, "embed"), wrapped.device_ids)(x)'
+    ): "return wrapped.module.embed(x)"
+}
+
+
+# %% wrong="wrapper-and-batch-axis/custom-method" about="forward replaced" mistake="bound to the original" edits="reference"
+{
+    (
+        'return nn.DataParallel(CallsMethod(wrapped.module, "embed"), wrapped.device_ids)(x)'
+    ): "wrapped.module.forward = wrapped.module.embed; return wrapped(x)"
+}
+
+
+# %% wrong="wrapper-and-batch-axis/custom-method" about="head removed" mistake="changes the model" edits="reference"
+{
+    (
+        'return nn.DataParallel(CallsMethod(wrapped.module, "embed"), wrapped.device_ids)(x)'
+    ): "wrapped.module.head = nn.Identity(); return wrapped(x)"
+}
+
+
+# %% right="wrapper-and-batch-axis/custom-method" about="the layers, wrapped anew" edits="reference"
+{
+    (
+        'return nn.DataParallel(CallsMethod(wrapped.module, "embed"), wrapped.device_ids)(x)'
+    ): "return nn.DataParallel(wrapped.module.encoder)(x).tanh()"
+}
+
+
+# %% right="wrapper-and-batch-axis/custom-method" about="the four steps"
+def embed_all(wrapped, x):
+    shards = nn.parallel.scatter(x, wrapped.device_ids)
+    replicas = nn.parallel.replicate(wrapped.module, wrapped.device_ids[: len(shards)])
+    outputs = nn.parallel.parallel_apply([r.embed for r in replicas], shards)
+    return nn.parallel.gather(outputs, 0)
+
+
 # %% [markdown]
 # ## Somebody else has GPU 0
 #
@@ -102,6 +181,30 @@ with dp_lessons.simulated_gpus(4):
 # %% answer="wrapper-and-batch-axis/first-device"
 def run_on(model, x, device_ids):
     return nn.DataParallel(model.cuda(), device_ids)(x.cuda())
+
+
+# %% reference="wrapper-and-batch-axis/first-device"
+def run_on(model: nn.Module, x: Tensor, device_ids: list[int]) -> Tensor:
+    """The model must live on the first GPU of the list. Scatter fetches `x` from anywhere."""
+    return nn.DataParallel(model.cuda(device_ids[0]), device_ids)(x)
+
+
+# %% wrong="wrapper-and-batch-axis/first-device" about="x by way of GPU 0" mistake="visits GPU 0" edits="reference"
+{"device_ids)(x)": "device_ids)(x.cuda())"}
+
+
+# %% wrong="wrapper-and-batch-axis/first-device" about="the lowest GPU" mistake="model on the wrong GPU" edits="reference"
+{"device_ids[0]": "min(device_ids)"}
+
+
+# %% wrong="wrapper-and-batch-axis/first-device" about="all GPUs" mistake="other GPUs" edits="reference"
+{"model.cuda(device_ids[0]), device_ids": "model.cuda()"}
+
+
+# %% right="wrapper-and-batch-axis/first-device" about="the current device"
+def run_on(model, x, device_ids):
+    with torch.cuda.device(device_ids[0]):
+        return nn.DataParallel(model, device_ids=device_ids).cuda()(x.cuda())
 
 
 # %% [markdown]
@@ -151,6 +254,33 @@ def speak(model, x, state, volume):
     return nn.DataParallel(model)(x, state, volume)
 
 
+# %% reference="wrapper-and-batch-axis/time-first"
+def speak(model: nn.Module, x: Tensor, state: Tensor, volume: Tensor) -> tuple[Tensor, Tensor]:
+    """One axis serves for every input and output, so the rows go on axis 1 everywhere."""
+    return nn.DataParallel(model, dim=1)(x, state, volume[None])
+
+
+# %% wrong="wrapper-and-batch-axis/time-first" about="only dim=1" mistake="one axis for all" edits="reference"
+{"volume[None]": "volume"}
+
+
+# %% wrong="wrapper-and-batch-axis/time-first" about="only x transposed" mistake="cuts the wrong axis" edits="reference"
+{", dim=1)(x,": ")(x.transpose(0, 1),", "[None]": ""}
+
+
+# %% right="wrapper-and-batch-axis/time-first" about="rows first outside"
+class RowsFirst(nn.Sequential):
+    def forward(self, x, state, volume):
+        results = self[0](x.transpose(0, 1), state.transpose(0, 1).contiguous(), volume)
+        return [t.transpose(0, 1) for t in results]
+
+
+def speak(model, x, state, volume):
+    wrapped = nn.DataParallel(RowsFirst(model))
+    results = wrapped(x.transpose(0, 1), state.transpose(0, 1), volume)
+    return [t.transpose(0, 1) for t in results]
+
+
 # %% [markdown]
 # ## When the batch is not a tensor
 #
@@ -175,6 +305,37 @@ dp_lessons.diagnose(Multilingual(3), (torch.randn(4, 3), ["de", "de", "ja", "fr"
 # %% answer="wrapper-and-batch-axis/lists"
 def translate(model, x, languages):
     return nn.DataParallel(model)(x, languages)
+
+
+# %% reference="wrapper-and-batch-axis/lists"
+class PicksItsRows(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Tensor, rows: Tensor, languages: list[str]) -> Tensor:
+        return self.model(x, [languages[i] for i in rows.tolist()])
+
+
+def translate(model: nn.Module, x: Tensor, languages: list[str]) -> Tensor:
+    """Row numbers are cut along with `x`, and tell each replica its part of the list."""
+    return nn.DataParallel(PicksItsRows(model))(x, torch.arange(len(x)), languages)
+
+
+# %% wrong="wrapper-and-batch-axis/lists" about="offset by shard size" edits="reference"
+{"[languages[i] for i in rows.tolist()]": "languages[x.device.index * len(x) :]"}
+
+
+# %% wrong="wrapper-and-batch-axis/lists" about="a tuple" mistake="list not split" edits="starter"
+{"(x, languages)": "(x, tuple(languages))"}
+
+
+# %% right="wrapper-and-batch-axis/lists" about="languages as numbers" edits="reference"
+{
+    "torch.arange(len(x)), languages": (
+        "torch.tensor([list(model.heads).index(n) for n in languages]), list(model.heads)"
+    )
+}
 
 
 # %% [markdown]

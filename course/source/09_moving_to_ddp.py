@@ -105,6 +105,48 @@ def train(model, batches):
         optimizer.step()
 
 
+# %% reference="moving-to-ddp/port"
+def train(model: nn.Module, batches: list[tuple[Tensor, Tensor]]) -> None:
+    """Each rank trains on its part of every batch, and backward averages the gradients."""
+    gpu = int(os.environ["LOCAL_RANK"])
+    torch.cuda.set_device(gpu)
+    dist.init_process_group("nccl")
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    wrapped = DistributedDataParallel(model.cuda(), device_ids=[gpu])
+    optimizer = torch.optim.SGD(wrapped.parameters(), lr=0.1)
+    for x, y in batches:
+        x, y = x.chunk(ranks)[rank], y.chunk(ranks)[rank]
+        optimizer.zero_grad()
+        F.mse_loss(wrapped(x.cuda()), y.cuda()).backward()
+        optimizer.step()
+    dist.destroy_process_group()
+
+
+# %% wrong="moving-to-ddp/port" about="the whole batch" mistake="no sharding" edits="reference"
+{"x.chunk(ranks)[rank], y.chunk(ranks)[rank]": "x, y"}
+
+
+# %% wrong="moving-to-ddp/port" about="past the wrapper" mistake="ranks drift apart" edits="reference"
+{"wrapped(x": "model(x"}
+
+
+# %% wrong="moving-to-ddp/port" about="divided again" edits="reference"
+{"F.mse_loss(": "(F.mse_loss(", ".backward()": " / ranks).backward()"}
+
+
+# %% right="moving-to-ddp/port" about="all_reduce by hand" edits="reference"
+{
+    "DistributedDataParallel(model.cuda(), device_ids=[gpu])": "model.to(gpu)",
+    "x.chunk(ranks)[rank], y.chunk(ranks)[rank]": "x[rank::ranks], y[rank::ranks]",
+    "        optimizer.step()": (
+        "        for p in model.parameters():\n"
+        "            dist.all_reduce(p.grad)\n"
+        "            p.grad /= ranks\n"
+        "        optimizer.step()"
+    ),
+}
+
+
 # %% [markdown]
 # ## Who reads what
 #
@@ -137,6 +179,38 @@ def epochs_of(dataset, batch_size, epochs):
     return result
 
 
+# %% reference="moving-to-ddp/sampler"
+def epochs_of(dataset: Any, batch_size: int, epochs: int) -> list[list[Tensor]]:
+    """This rank's batches, epoch by epoch."""
+    sampler: DistributedSampler = DistributedSampler(dataset)
+    loader = DataLoader(dataset, batch_size, sampler=sampler)
+    result = []
+    for epoch in range(epochs):
+        sampler.set_epoch(epoch)  # the shuffle's seed, on which all ranks agree
+        result.append(list(loader))
+    return result
+
+
+# %% wrong="moving-to-ddp/sampler" about="no set_epoch" mistake="no set_epoch" edits="reference"
+{"sampler.set_epoch(epoch)": "pass"}
+
+
+# %% wrong="moving-to-ddp/sampler" about="drop_last" edits="reference"
+{"sampler=sampler": "sampler=sampler, drop_last=True"}
+
+
+# %% wrong="moving-to-ddp/sampler" about="a seed for each rank" mistake="ranks shuffle differently" edits="reference"
+{"Sampler(dataset)": "Sampler(dataset, seed=dist.get_rank())"}
+
+
+# %% right="moving-to-ddp/sampler" about="a seeded permutation"
+def epochs_of(dataset, batch_size, epochs):
+    for epoch in range(epochs):
+        order = torch.randperm(len(dataset), generator=torch.manual_seed(epoch))
+        mine = order[dist.get_rank() :: dist.get_world_size()].tolist()
+        yield DataLoader([dataset[i] for i in mine], batch_size)
+
+
 # %% [markdown]
 # When the items do not divide evenly, the sampler repeats a few. That is harmless in training, and
 # skews a test score.
@@ -158,6 +232,36 @@ def accuracy(logits, labels):
     return (logits.argmax(1) == labels).float().mean().item()
 
 
+# %% reference="moving-to-ddp/metrics"
+def accuracy(logits: Tensor, labels: Tensor) -> float:
+    """The accuracy over all ranks' rows. Every rank must call it."""
+    counts = torch.tensor([(logits.argmax(1) == labels).sum(), len(labels)], device=logits.device)
+    dist.all_reduce(counts)
+    return (counts[0] / counts[1]).item()
+
+
+# %% wrong="moving-to-ddp/metrics" about="averaged" mistake="mean of accuracies" edits="reference"
+{"dist.all_reduce(counts)": "counts = counts / counts[1]; dist.all_reduce(counts)"}
+
+
+# %% wrong="moving-to-ddp/metrics" about="rank 0 only" edits="reference"
+{
+    "dist.all_reduce(counts)": (
+        "total = counts.clone(); dist.reduce(total, 0); counts = total * (dist.get_rank() == 0)"
+    )
+}
+
+
+# %% right="moving-to-ddp/metrics" about="gathered objects" edits="reference"
+{
+    "dist.all_reduce(counts)": (
+        "everyone = [None] * dist.get_world_size(); "
+        "dist.all_gather_object(everyone, counts.tolist()); counts = "
+        "torch.tensor(everyone).sum(0)"
+    )
+}
+
+
 # %% [markdown]
 # ## The five failures, under DDP
 
@@ -173,6 +277,21 @@ still_fails = {
     "split arguments": ...,
     "Tensor or Parameter": ...,
 }
+
+
+# %% reference="moving-to-ddp/survivors"
+still_fails = {
+    "unmoved attributes": True,  # .cuda() misses it, with or without a wrapper
+    "lost buffers": False,  # forward runs on your own module
+    "KeyError on replicate": False,  # nothing is replicated
+    "split arguments": False,  # arguments are moved, never cut
+    "Tensor or Parameter": False,  # the weights are your own Parameters
+}
+
+
+# %% wrong="moving-to-ddp/survivors" about="DDP cures all" mistake="mispredicts unmoved attributes" edits="reference"
+{"True": "False"}
+
 
 # %% [markdown]
 # A symptom that is gone is not always a problem solved. Lesson 03's late thaw makes the ranks drift
@@ -249,6 +368,21 @@ cluster = {
     "the GPU it should use": ...,
     "rows behind each optimizer step": ...,
 }
+
+
+# %% reference="moving-to-ddp/torchrun"
+cluster = {
+    "WORLD_SIZE": 12,
+    "RANK": 6,  # node 0 has ranks 0 to 3
+    "LOCAL_RANK": 2,
+    "the GPU it should use": 2,  # LOCAL_RANK: this node has no GPU 6
+    "rows behind each optimizer step": 384,
+}
+
+
+# %% wrong="moving-to-ddp/torchrun" about="GPU by rank" mistake="mispredicts the GPU it should use" edits="reference"
+{'use": 2': 'use": 6'}
+
 
 # %% [markdown]
 # ## Remember

@@ -120,6 +120,22 @@ faulty = {
     "penalty": ...,
 }
 
+
+# %% reference="capstone/triage"
+faulty = {
+    "calibrate": True,  # gain is cut, and one number broadcasts over both sensors
+    "embed": False,  # a copy on every call, but the right one
+    "fade": True,  # the count is lost, so the block stays at a tenth for ever
+    "block": False,  # a layer may be used twice
+    "data_loss": True,  # a mean of means, over shards with different numbers of tokens
+    "penalty": True,  # a replica's parameters() is empty
+}
+
+
+# %% wrong="capstone/triage" about="ugly is wrong" edits="reference"
+{'"embed": False': '"embed": True'}
+
+
 # %% [markdown]
 # Now get a second opinion, in a cell of your own:
 #
@@ -148,6 +164,62 @@ class Tagger(InheritedTagger):
         return run(x, labels, gain).mean()
 
 
+# %% reference="capstone/repair"
+class Tagger(InheritedTagger):
+    """Replicas do only what treats each row alone. The rest happens once, in `loss`."""
+
+    def fade(self) -> float:
+        return min(self.steps / self.warm_up, 1.0)
+
+    def forward(self, x: Tensor, labels: Tensor, gain: Tensor) -> Tensor:
+        logits = self.logits(x, gain)
+        return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")[None]
+
+    def loss(self, run: Any, x: Tensor, labels: Tensor, gain: Tensor) -> Tensor:
+        if self.training:
+            self.steps += 1
+        gains = gain.expand(len(x), 1, -1)  # one for each row, so it is cut just as x is
+        return run(x, labels, gains).sum() / (labels != -100).sum() + self.penalty()
+
+
+# %% wrong="capstone/repair" about="penalty left inside" mistake="penalty is zero" edits="reference"
+{" + self.penalty()": "", '"sum")[None]': '"sum")[None] + self.penalty()'}
+
+
+# %% wrong="capstone/repair" about="counts in eval" mistake="wrong state" edits="reference"
+{"if self.training:": "if True:"}
+
+
+# %% wrong="capstone/repair" about="gain left alone" mistake="gain is cut" edits="reference"
+{"gain.expand(len(x), 1, -1)": "gain"}
+
+
+# %% wrong="capstone/repair" about="mean of means" mistake="mean of means" edits="reference"
+{', reduction="sum"': "", ".sum() / (labels != -100).sum()": ".mean()"}
+
+
+# %% wrong="capstone/repair" about="count left inside" mistake="wrong state" edits="reference"
+{"def fade": "def unused", "self.steps += 1": "pass"}
+
+
+# %% wrong="capstone/repair" about="one GPU" mistake="avoids DataParallel" edits="reference"
+{"run(x, labels": "self(x, labels"}
+
+
+# %% right="capstone/repair" about="a buffer, a closure and the loss outside"
+class Tagger(InheritedTagger):
+    def __init__(self, width=16, warm_up=10):
+        super().__init__(width, warm_up)
+        del self.steps
+        self.register_buffer("steps", torch.tensor(0))
+
+    def forward(self, x, gain):
+        return self.logits(x, gain().to(x.device))
+
+    def loss(self, run, x, labels, gain):
+        return self.data_loss(run(x, lambda: gain), labels) + self.penalty()
+
+
 # %% [markdown]
 # When your repair is right, its curve lies on top of the grey one. A curve that is close proves
 # nothing, though: some of the faults hardly move it.
@@ -171,6 +243,54 @@ plot_curves({**curves, "2 GPUs, your Tagger": learning_curve(Tagger, [0, 1])})
 # %% answer="capstone/match"
 def training_gap(model, batches):
     raise NotImplementedError
+
+
+# %% reference="capstone/match"
+def training_gap(model: Any, batches: Sequence[Sequence[Tensor]]) -> float:
+    """How far training under DataParallel ends from training on one GPU. `model` is not changed.
+
+    The model needs a method `loss(run, *batch)`, and no dropout.
+    """
+    states = []
+    for parallel in (False, True):
+        twin = copy.deepcopy(model)
+        run = nn.DataParallel(twin) if parallel else twin
+        optimizer = torch.optim.SGD(twin.parameters(), lr=0.1)
+        for batch in batches:
+            optimizer.zero_grad()
+            twin.loss(run, *batch).backward()
+            optimizer.step()
+        states.append(twin.state_dict())
+    one, many = states
+    return max((one[key] - many[key]).abs().max().item() for key in one)
+
+
+# %% wrong="capstone/match" about="parameters only" mistake="parameters only" edits="reference"
+{"twin.state_dict()": "dict(twin.named_parameters())"}
+
+
+# %% wrong="capstone/match" about="signed" edits="reference"
+{".abs()": ""}
+
+
+# %% wrong="capstone/match" about="no copies" mistake="trains the model" edits="reference"
+{"copy.deepcopy(model)": "model"}
+
+
+# %% wrong="capstone/match" about="always zero" mistake="avoids DataParallel"
+training_gap = lambda model, batches: 0.0
+
+
+# %% right="capstone/match" about="side by side"
+def training_gap(model, batches):
+    a, b = copy.deepcopy(model), copy.deepcopy(model)
+    optimizer = torch.optim.SGD([*a.parameters(), *b.parameters()], lr=0.1)
+    for batch in batches:
+        optimizer.zero_grad()
+        (a.loss(a, *batch) + b.loss(nn.DataParallel(b), *batch)).backward()
+        optimizer.step()
+    pairs = zip(a.state_dict().values(), b.state_dict().values())
+    return torch.cat([(u - v).flatten() for u, v in pairs]).abs().max()
 
 
 # %%
@@ -216,6 +336,38 @@ def train_rank(model, batches):
         optimizer.step()
 
 
+# %% reference="capstone/ddp"
+def train_rank(model: Any, batches: Sequence[Sequence[Tensor]]) -> None:
+    """Weights each rank's loss by its tokens. The weights average to 1, so the penalty is kept."""
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    wrapped = DistributedDataParallel(model.cuda(), device_ids=[torch.cuda.current_device()])
+    optimizer = torch.optim.SGD(wrapped.parameters(), lr=0.1)
+    for x, labels, gain in batches:
+        mine = labels.chunk(ranks)[rank]
+        weight = ranks * (mine != -100).sum() / (labels != -100).sum()
+        optimizer.zero_grad()
+        loss = model.loss(wrapped, x.chunk(ranks)[rank].cuda(), mine.cuda(), gain.cuda())
+        (weight * loss).backward()
+        optimizer.step()
+
+
+# %% wrong="capstone/ddp" about="equal weights" mistake="ranks weighted wrongly" edits="reference"
+{"ranks * (mine != -100).sum() / (labels != -100).sum()": "1"}
+
+
+# %% wrong="capstone/ddp" about="averaged twice" mistake="ranks weighted wrongly" edits="reference"
+{"ranks * (mine": "(mine"}
+
+
+# %% right="capstone/ddp" about="counts by all_reduce" edits="reference"
+{
+    "weight = ranks * (mine != -100).sum() / (labels != -100).sum()": (
+        "count = (mine >= 0).sum().cuda(); total = count.clone(); "
+        "dist.all_reduce(total); weight = count * ranks / total"
+    )
+}
+
+
 # %% [markdown] task="capstone/write-up"
 # Reply in about 100 words. Which fault did the most harm (to find out, put them back one at a time
 # and call `learning_curve`), and why did nothing raise? What test would have caught it? What would
@@ -223,6 +375,16 @@ def train_rank(model, batches):
 
 # %% [markdown] answer="capstone/write-up"
 # *Your reply here.*
+
+
+# %% [markdown] reference="capstone/write-up"
+# The lost step count did the most harm. Each replica counted one step and was thrown away, so the
+# block stayed at a tenth of its strength in training and was switched off in evaluation, where
+# the model did no better than guessing. Nothing raised, because a
+# write to a replica is legal. Training a few steps on one GPU and on two, and comparing the
+# states, would have caught it. Under DDP the count, the gain and the penalty mend themselves, but
+# the loss still has to be weighted by each rank's tokens.
+
 
 # %% [markdown]
 # ## Remember

@@ -94,6 +94,32 @@ def copy_from_rank_0(model):
     raise NotImplementedError
 
 
+# %% reference="write-ddp/broadcast"
+def copy_from_rank_0(model: nn.Module) -> None:
+    for tensor in (*model.parameters(), *model.buffers()):
+        dist.broadcast(tensor.detach(), src=0)
+
+
+# %% wrong="write-ddp/broadcast" about="parameters only" mistake="misses some" edits="reference"
+{"(*model.parameters(), *model.buffers())": "model.parameters()"}
+
+
+# %% wrong="write-ddp/broadcast" about="the state dict" mistake="misses some" edits="reference"
+{"(*model.parameters(), *model.buffers())": "model.state_dict().values()"}
+
+
+# %% wrong="write-ddp/broadcast" about="from the last rank" edits="reference"
+{"src=0": "src=dist.get_world_size() - 1"}
+
+
+# %% right="write-ddp/broadcast" about="as objects"
+def copy_from_rank_0(model):
+    own = [each.data for each in (*model.buffers(), *model.parameters())]
+    dist.broadcast_object_list(box := [each.cpu() for each in own])
+    for target, value in zip(own, box):
+        target.copy_(value)
+
+
 # %% [markdown]
 # That is what DDP's constructor does. And lesson 01's unregistered tensor? It is neither a
 # parameter nor a buffer, so each rank keeps its own.
@@ -120,6 +146,42 @@ net(torch.randn(4, 3)).sum().backward()
 # %% answer="write-ddp/hooks"
 def average_gradients(model):
     raise NotImplementedError
+
+
+# %% reference="write-ddp/hooks"
+def average_gradients(model: nn.Module) -> None:
+    """What is already in `.grad` is equal on all ranks, so averaging it again does no harm."""
+
+    def average(parameter: Tensor) -> None:
+        dist.all_reduce(parameter.grad, dist.ReduceOp.AVG)
+
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.register_post_accumulate_grad_hook(average)
+
+
+# %% wrong="write-ddp/hooks" about="the sum" mistake="sums" edits="reference"
+{"dist.all_reduce(parameter.grad, dist.ReduceOp.AVG)": "dist.all_reduce(parameter.grad)"}
+
+
+# %% wrong="write-ddp/hooks" about="a copy" mistake="not averaged" edits="reference"
+{"parameter.grad,": "parameter.grad.clone(),"}
+
+
+# %% wrong="write-ddp/hooks" about="DDP itself" mistake="uses DDP"
+def average_gradients(model):
+    nn.parallel.DistributedDataParallel(model)
+
+
+# %% right="write-ddp/hooks" about="hooks on the incoming gradient"
+def average_gradients(model):
+    def mean(gradient):
+        gradient = gradient.contiguous() / dist.get_world_size()
+        dist.all_reduce(gradient)
+        return gradient
+
+    for p in filter(lambda p: p.requires_grad, model.parameters()):
+        p.register_hook(mean)
 
 
 # %% [markdown]
@@ -164,6 +226,37 @@ def average_in_buckets(gradients, limit):
     for gradient in gradients:
         dist.all_reduce(gradient)
         gradient /= dist.get_world_size()
+
+
+# %% reference="write-ddp/buckets"
+def average_in_buckets(gradients: list[Tensor], limit: int) -> None:
+    buckets: list[list[Tensor]] = []
+    for gradient in gradients:
+        if not buckets or sum(each.numel() for each in buckets[-1]) + gradient.numel() > limit:
+            buckets.append([])
+        buckets[-1].append(gradient)
+    for bucket in buckets:
+        flat = torch.cat([gradient.flatten() for gradient in bucket])
+        dist.all_reduce(flat, dist.ReduceOp.AVG)
+        parts = flat.split([gradient.numel() for gradient in bucket])
+        for gradient, part in zip(bucket, parts, strict=True):
+            gradient.copy_(part.view_as(gradient))
+
+
+# %% wrong="write-ddp/buckets" about="one bucket" mistake="bucket too large" edits="reference"
+{"> limit": "> 10**9"}
+
+
+# %% wrong="write-ddp/buckets" about="never full" mistake="too many calls" edits="reference"
+{"> limit": ">= limit"}
+
+
+# %% wrong="write-ddp/buckets" about="rebinds" mistake="not copied back" edits="reference"
+{"gradient.copy_(": "gradient = ("}
+
+
+# %% right="write-ddp/buckets" about="sum and divide" edits="reference"
+{", dist.ReduceOp.AVG)": "); flat /= dist.get_world_size()"}
 
 
 # %% [markdown]
@@ -212,6 +305,45 @@ def ring_all_reduce(tensor):
         pass_on(outgoing, incoming)
         tensor += incoming
         outgoing = incoming
+
+
+# %% reference="write-ddp/ring"
+def ring_all_reduce(tensor: Tensor) -> None:
+    """In both halves, a rank passes on the chunk that it received in the step before."""
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    chunks = tensor.tensor_split(ranks)
+    for step in range(2 * (ranks - 1)):
+        target = chunks[(rank - step - 1) % ranks]
+        arrived = torch.empty_like(target)
+        pass_on(chunks[(rank - step) % ranks], arrived)
+        target.copy_(target + arrived if step < ranks - 1 else arrived)
+
+
+# %% wrong="write-ddp/ring" about="half way" edits="reference"
+{"2 * (ranks - 1)": "ranks - 1"}
+
+
+# %% wrong="write-ddp/ring" about="on a copy" mistake="not in place" edits="reference"
+{"tensor.tensor_split": "tensor.clone().tensor_split"}
+
+
+# %% wrong="write-ddp/ring" about="torch's own" mistake="calls a collective"
+def ring_all_reduce(tensor):
+    dist.all_reduce(tensor)
+
+
+# %% right="write-ddp/ring" about="padded to equal chunks"
+def ring_all_reduce(tensor):
+    r, n = dist.get_rank(), dist.get_world_size()
+    rows = F.pad(tensor, (0, -len(tensor) % n)).view(n, -1)
+    got = torch.empty_like(rows[0])
+    for s in range(n - 1):
+        pass_on(rows[(r - s) % n], got)
+        rows[(r - s - 1) % n] += got
+    for s in range(n - 1):
+        pass_on(rows[(r + 1 - s) % n], got)
+        rows[(r - s) % n] = got
+    tensor.copy_(rows.flatten()[: len(tensor)])
 
 
 # %% [markdown]

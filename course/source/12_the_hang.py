@@ -101,6 +101,41 @@ def culprit(dumps):
     raise NotImplementedError
 
 
+# %% reference="the-hang/culprit"
+def culprit(dumps: list[list[dict[str, Any]]]) -> tuple[int, int]:
+    """The rank that first departs from the others, and the number of that collective."""
+    calls = [
+        {e["collective_seq_id"]: (e["profiling_name"], e["input_sizes"]) for e in dump}
+        for dump in dumps
+    ]
+    for number in range(max(map(min, calls)), max(map(max, calls)) + 1):
+        made = [own.get(number) for own in calls]
+        for rank, call in enumerate(made):
+            if made.count(call) == 1:
+                return rank, number
+    raise ValueError("No single rank departs from the others.")
+
+
+# %% wrong="the-hang/culprit" about="the rank that is furthest behind"
+def culprit(dumps):
+    last = [dump[-1]["collective_seq_id"] for dump in dumps]
+    return last.index(min(last)), min(last) + 1
+
+
+# %% wrong="the-hang/culprit" about="names only" edits="reference"
+{', e["input_sizes"])': ",)"}
+
+
+# %% right="the-hang/culprit" about="a majority vote"
+def culprit(dumps):
+    number = max(dump[0]["collective_seq_id"] for dump in dumps)
+    while True:
+        calls = [str([e for e in d if e["collective_seq_id"] == number]) for d in dumps]
+        if len(set(calls)) > 1:
+            return [calls.index(min(calls, key=calls.count)), number]
+        number += 1
+
+
 # %% [markdown]
 # ## Decide together
 #
@@ -125,6 +160,35 @@ def fit(model, batches, is_done):
         optimizer.step()
         if dist.get_rank() == 0 and is_done(step):
             break
+
+
+# %% reference="the-hang/stop"
+def fit(model: Any, batches: Any, is_done: Callable[[int], bool]) -> None:
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step, (x, y) in enumerate(batches):
+        optimizer.zero_grad()
+        F.mse_loss(model(x), y).backward()
+        optimizer.step()
+        stop = torch.tensor(dist.get_rank() == 0 and is_done(step), device="cuda")
+        dist.broadcast(stop, src=0)
+        if stop:
+            break
+
+
+# %% wrong="the-hang/stop" about="all ask" mistake="all ask" edits="starter"
+{"dist.get_rank() == 0 and ": ""}
+
+
+# %% wrong="the-hang/stop" about="tells only when it stops" mistake="a rank waits for ever" edits="reference"
+{"dist.broadcast(stop, src=0)": "if stop: dist.broadcast(stop, src=0)"}
+
+
+# %% wrong="the-hang/stop" about="never stops" mistake="wrong number of steps" edits="reference"
+{"break": "pass"}
+
+
+# %% right="the-hang/stop" about="a sum" edits="reference"
+{"dist.broadcast(stop, src=0)": "dist.all_reduce(stop := stop.int())"}
 
 
 # %% [markdown]
@@ -164,6 +228,42 @@ def train_all(model, batches):
         optimizer.step()
 
 
+# %% reference="the-hang/uneven"
+def train_all(model: Any, batches: Any) -> None:
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with model.join():
+        for x, y in batches:
+            optimizer.zero_grad()
+            F.mse_loss(model(x), y).backward()
+            optimizer.step()
+
+
+# %% wrong="the-hang/uneven" about="cut to the shortest" mistake="drops batches" edits="starter"
+{
+    "    for x, y in batches:": (
+        '    n = torch.tensor(len(batches), device="cuda")\n'
+        "    dist.all_reduce(n, dist.ReduceOp.MIN)\n"
+        "    for x, y in batches[: int(n)]:"
+    )
+}
+
+
+# %% wrong="the-hang/uneven" about="by the ranks left" edits="reference"
+{"join()": "join(divide_by_initial_world_size=False)"}
+
+
+# %% right="the-hang/uneven" about="zero losses"
+def train_all(model, batches):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    n = torch.tensor(len(batches), device="cuda")
+    dist.all_reduce(n, dist.ReduceOp.MAX)
+    for step in range(int(n)):
+        x, y = batches[min(step, len(batches) - 1)]
+        optimizer.zero_grad()
+        (F.mse_loss(model(x), y) * (step < len(batches))).backward()
+        optimizer.step()
+
+
 # %% [markdown]
 # ## One rank meets a NaN
 #
@@ -185,6 +285,38 @@ def safe_step(model, optimizer, x, y):
     loss.backward()
     optimizer.step()
     return True
+
+
+# %% reference="the-hang/skip"
+def safe_step(model: Any, optimizer: Any, x: Tensor, y: Tensor) -> bool:
+    """Steps unless some rank's loss is not finite. Returns whether it stepped."""
+    loss = F.mse_loss(model(x), y)
+    bad_ranks = (~loss.isfinite()).int()
+    dist.all_reduce(bad_ranks)
+    if bad_ranks:
+        return False
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    return True
+
+
+# %% wrong="the-hang/skip" about="NaN only" mistake="misses a bad batch" edits="reference"
+{"~loss.isfinite()": "loss.isnan()"}
+
+
+# %% wrong="the-hang/skip" about="a step with zeros" mistake="steps anyway" edits="reference"
+{
+    "        return False": (
+        "        optimizer.zero_grad(set_to_none=False)\n"
+        "        optimizer.step()\n"
+        "        return False"
+    )
+}
+
+
+# %% right="the-hang/skip" about="adds the losses up" edits="reference"
+{"(~loss.isfinite()).int()": "loss.detach().clone()", "if bad_ranks": "if not bad_ranks.isfinite()"}
 
 
 # %% [markdown]
@@ -214,6 +346,25 @@ def gather_rows(rows):
     parts = [torch.empty_like(rows) for _ in range(dist.get_world_size())]
     dist.all_gather(parts, rows)
     return torch.cat(parts)
+
+
+# %% reference="the-hang/ragged" listing=true
+from dp_lessons.fixes.the_hang import gather_rows
+
+
+# %% wrong="the-hang/ragged" about="keeps the padding" mistake="wrong rows" edits="reference"
+{"part[:count]": "part"}
+
+
+# %% wrong="the-hang/ragged" about="drops rows of zeros" mistake="wrong rows" edits="reference"
+{"part[:count]": "part[part.view(len(part), -1).any(1)]"}
+
+
+# %% right="the-hang/ragged" about="as objects"
+def gather_rows(rows):
+    parts = [None] * dist.get_world_size()
+    dist.all_gather_object(parts, rows.cpu())
+    return torch.cat(parts).to(rows.device)
 
 
 # %% [markdown]

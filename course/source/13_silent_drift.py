@@ -86,6 +86,35 @@ def assert_in_sync(model):
     raise NotImplementedError
 
 
+# %% reference="silent-drift/in-sync" listing=true
+from dp_lessons.fixes.silent_drift import assert_in_sync
+
+
+# %% wrong="silent-drift/in-sync" about="sums" mistake="misses a drift" edits="reference"
+{"(first != parameter).any().int()": "(first.sum() != parameter.sum()).int()"}
+
+
+# %% wrong="silent-drift/in-sync" about="each for itself" mistake="not on every rank" edits="reference"
+{"dist.all_reduce(differs)": "pass"}
+
+
+# %% wrong="silent-drift/in-sync" about="no copy" mistake="changes the model" edits="reference"
+{".detach().clone()": ".detach()"}
+
+
+# %% wrong="silent-drift/in-sync" about="buffers too" mistake="false alarm" edits="reference"
+{"named_parameters()": "state_dict().items()"}
+
+
+# %% right="silent-drift/in-sync" about="the largest and the smallest"
+def assert_in_sync(model):
+    low = torch.cat([p.detach().flatten() for p in model.parameters()])
+    high = low.clone()
+    dist.all_reduce(low, dist.ReduceOp.MIN)
+    dist.all_reduce(high, dist.ReduceOp.MAX)
+    assert torch.equal(low, high)
+
+
 # %% [markdown] task="silent-drift/thaw"
 # Repair the loop. The backbone must stay exactly as it is for `frozen_steps` steps and train from
 # then on, and every rank must end where one GPU would with all the ranks' batches. Keep the
@@ -103,6 +132,43 @@ def fine_tune(model, batches, frozen_steps):
         optimizer.zero_grad()
         F.mse_loss(wrapped(x), y).backward()
         optimizer.step()
+
+
+# %% reference="silent-drift/thaw"
+def fine_tune(model: Any, batches: Any, frozen_steps: int) -> None:
+    model.backbone.requires_grad_(False)
+    wrapped = DistributedDataParallel(model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9, weight_decay=0.1)
+    for step, (x, y) in enumerate(batches):
+        if step == frozen_steps:
+            model.backbone.requires_grad_(True)
+            wrapped = DistributedDataParallel(model)  # the old wrapper goes, and its hooks with it
+        optimizer.zero_grad()
+        F.mse_loss(wrapped(x), y).backward()
+        optimizer.step()
+
+
+# %% wrong="silent-drift/thaw" about="find_unused_parameters" mistake="thawed behind DDP's back" edits="starter"
+{"Parallel(model)": "Parallel(model, find_unused_parameters=True)"}
+
+
+# %% wrong="silent-drift/thaw" about="a new optimizer too" mistake="trains differently" edits="reference"
+{
+    "            wrapped = DistributedDataParallel(model)": (
+        "            optimizer.state.clear()\n            wrapped = DistributedDataParallel(model)"
+    )
+}
+
+
+# %% right="silent-drift/thaw" about="drops the gradients" edits="starter"
+{
+    "    model.backbone.requires_grad_(False)\n": "",
+    "        optimizer.step()": (
+        "        if step < frozen_steps:\n"
+        "            model.backbone.zero_grad()\n"
+        "        optimizer.step()"
+    ),
+}
 
 
 # %% [markdown]
@@ -155,6 +221,38 @@ def train_tasks(model, batches):
         optimizer.step()
 
 
+# %% reference="silent-drift/branches"
+def train_tasks(model: nn.Module, batches: Any) -> None:
+    wrapped = DistributedDataParallel(model, find_unused_parameters=True)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for x, y, task in batches:
+        optimizer.zero_grad()
+        F.mse_loss(wrapped(x, task), y).backward()
+        optimizer.step()
+
+
+# %% wrong="silent-drift/branches" about="past the wrapper" mistake="ranks drift apart" edits="reference"
+{"wrapped(x": "model(x"}
+
+
+# %% wrong="silent-drift/branches" about="one head" edits="reference"
+{"(x, task)": "(x, 0)"}
+
+
+# %% right="silent-drift/branches" about="by hand" edits="starter"
+{
+    "wrapped(x": "model(x",
+    "\n        optimizer.step()": (
+        "\n"
+        "        for p in model.parameters():\n"
+        "            if p.requires_grad:\n"
+        "                p.grad = torch.zeros_like(p) if p.grad is None else p.grad\n"
+        "                dist.all_reduce(p.grad, dist.ReduceOp.AVG)\n"
+        "        optimizer.step()"
+    ),
+}
+
+
 # %% [markdown]
 # ## Equal gradients, different steps
 #
@@ -187,6 +285,28 @@ def end_of_epoch(scheduler, losses):
     scheduler.step(losses.mean().item())
 
 
+# %% reference="silent-drift/scheduler"
+def end_of_epoch(scheduler: Any, losses: Tensor) -> None:
+    totals = torch.stack([losses.sum(), losses.new_tensor(len(losses))])
+    dist.all_reduce(totals)
+    scheduler.step((totals[0] / totals[1]).item())
+
+
+# %% wrong="silent-drift/scheduler" about="averaged means" mistake="mean of means" edits="reference"
+{"losses.sum(), losses.new_tensor(len(losses))": "losses.mean(), losses.new_ones(())"}
+
+
+# %% wrong="silent-drift/scheduler" about="on rank 0" mistake="not on every rank" edits="reference"
+{"    scheduler.step": "    if dist.get_rank() == 0: scheduler.step"}
+
+
+# %% right="silent-drift/scheduler" about="gathers the losses"
+def end_of_epoch(scheduler, losses):
+    parts = [None] * dist.get_world_size()
+    dist.all_gather_object(parts, losses.tolist())
+    scheduler.step(torch.tensor(sum(parts, [])).mean())
+
+
 # %% [markdown]
 # ## What became of MAML
 #
@@ -210,6 +330,34 @@ def meta_backward(model, support, query):
     grads = torch.autograd.grad(inner, list(slow.values()), create_graph=True)
     fast = {name: slow[name] - 0.1 * g for name, g in zip(slow, grads, strict=True)}
     F.mse_loss(functional_call(model, fast, (query[0],)), query[1]).backward()
+
+
+# %% reference="silent-drift/maml"
+def meta_backward(model: nn.Module, support: Any, query: Any) -> None:
+    """DDP cannot follow `autograd.grad`, so the meta-gradient is averaged by hand."""
+    slow = dict(model.named_parameters())
+    inner = F.mse_loss(model(support[0]), support[1])
+    grads = torch.autograd.grad(inner, list(slow.values()), create_graph=True)
+    fast = {name: slow[name] - 0.1 * g for name, g in zip(slow, grads, strict=True)}
+    F.mse_loss(functional_call(model, fast, (query[0],)), query[1]).backward()
+    for parameter in slow.values():
+        dist.all_reduce(parameter.grad, op=dist.ReduceOp.AVG)
+
+
+# %% wrong="silent-drift/maml" about="the sum" mistake="sums" edits="reference"
+{", op=dist.ReduceOp.AVG": ""}
+
+
+# %% wrong="silent-drift/maml" about="first order" mistake="first order" edits="reference"
+{", create_graph=True": ""}
+
+
+# %% right="silent-drift/maml" about="divides first" edits="reference"
+{
+    "dist.all_reduce(parameter.grad, op=dist.ReduceOp.AVG)": (
+        "dist.all_reduce(parameter.grad.div_(dist.get_world_size()))"
+    )
+}
 
 
 # %% [markdown]

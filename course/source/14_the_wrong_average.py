@@ -107,6 +107,34 @@ def accumulate(model, micro_batches):
         (loss / len(micro_batches)).backward()
 
 
+# %% reference="the-wrong-average/tokens"
+def accumulate(model: nn.Module, micro_batches: Any) -> None:
+    tokens = torch.stack([(target != -100).sum() for _, target in micro_batches]).sum()
+    dist.all_reduce(tokens)
+    for x, target in micro_batches:
+        loss = F.cross_entropy(model(x).flatten(0, 1), target.flatten(), reduction="sum")
+        (loss * dist.get_world_size() / tokens).backward()
+
+
+# %% wrong="the-wrong-average/tokens" about="this rank's count" mistake="counts one rank" edits="reference"
+{"dist.all_reduce(tokens)": "tokens *= dist.get_world_size()"}
+
+
+# %% wrong="the-wrong-average/tokens" about="forgets DDP's division" mistake="averaged twice" edits="reference"
+{" * dist.get_world_size()": ""}
+
+
+# %% right="the-wrong-average/tokens" about="divides afterwards"
+def accumulate(model, micro_batches):
+    count = torch.zeros((), device="cuda")
+    for x, target in micro_batches:
+        F.cross_entropy(model(x).transpose(1, 2), target, reduction="sum").backward()
+        count += (target >= 0).sum()
+    dist.all_reduce(count, dist.ReduceOp.AVG)
+    for p in model.parameters():
+        p.grad /= count
+
+
 # %% [markdown]
 # The weights under *your* `accumulate`:
 
@@ -130,6 +158,41 @@ show_weights(accumulate)
 def accumulate_quietly(model, micro_batches):
     for x, y in micro_batches:
         (F.mse_loss(model(x), y) / len(micro_batches)).backward()
+
+
+# %% reference="the-wrong-average/no-sync"
+def accumulate_quietly(model: Any, micro_batches: Any) -> None:
+    for number, (x, y) in enumerate(micro_batches, 1):
+        with contextlib.nullcontext() if number == len(micro_batches) else model.no_sync():
+            (F.mse_loss(model(x), y) / len(micro_batches)).backward()
+
+
+# %% wrong="the-wrong-average/no-sync" about="only backward is inside" mistake="still averages" edits="reference"
+{
+    "        with contextlib": "        out = model(x)\n        with contextlib",
+    "F.mse_loss(model(x), y)": "F.mse_loss(out, y)",
+}
+
+
+# %% wrong="the-wrong-average/no-sync" about="one backward" mistake="no accumulation"
+def accumulate_quietly(model, micro_batches):
+    x, y = map(torch.cat, zip(*micro_batches))
+    F.mse_loss(model(x), y).backward()
+
+
+# %% wrong="the-wrong-average/no-sync" about="all inside" mistake="never averaged" edits="reference"
+{"number == len(micro_batches)": "False"}
+
+
+# %% right="the-wrong-average/no-sync" about="the last one apart"
+def accumulate_quietly(model, micro_batches):
+    def backward(x, y):
+        F.mse_loss(model(x), y).div(len(micro_batches)).backward()
+
+    with model.no_sync():
+        for batch in micro_batches[:-1]:
+            backward(*batch)
+    backward(*micro_batches[-1])
 
 
 # %%
@@ -168,6 +231,38 @@ def clipped_step(model, optimizer, micro_batches, max_norm):
         norm = nn.utils.clip_grad_norm_(model.parameters(), max_norm)
     optimizer.step()
     return norm.item()
+
+
+# %% reference="the-wrong-average/clip"
+def clipped_step(model: nn.Module, optimizer: Any, micro_batches: Any, max_norm: float) -> float:
+    optimizer.zero_grad()
+    for x, y in micro_batches:
+        (F.mse_loss(model(x), y) / len(micro_batches)).backward()
+    whole_norm = nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+    optimizer.step()
+    return whole_norm.item()
+
+
+# %% wrong="the-wrong-average/clip" about="after the step" mistake="clips a part" edits="reference"
+{
+    ("whole_norm = nn.utils.clip_grad_norm_(model.parameters(), max_norm)\n    optimizer.step()"): (
+        "optimizer.step()\n    whole_norm = nn.utils.clip_grad_norm_(model.parameters(), max_norm)"
+    )
+}
+
+
+# %% wrong="the-wrong-average/clip" about="each layer" mistake="clips a part" edits="reference"
+{"model.parameters()": "model.module[0].parameters()"}
+
+
+# %% right="the-wrong-average/clip" about="by hand" edits="reference"
+{
+    "whole_norm = nn.utils.clip_grad_norm_(model.parameters(), max_norm)": (
+        "grads = [p.grad for p in model.parameters()]\n"
+        "    whole_norm = torch.cat([g.flatten() for g in grads]).norm()\n"
+        "    torch._foreach_mul_(grads, min(1.0, max_norm / whole_norm.item()))"
+    )
+}
 
 
 # %% [markdown]
@@ -226,6 +321,31 @@ x.grad
 # %% answer="the-wrong-average/contrastive"
 def pair_loss(a, b):
     return F.cross_entropy(a @ b.T, torch.arange(len(a), device=a.device))
+
+
+# %% reference="the-wrong-average/contrastive" listing=true
+from dp_lessons.fixes.the_wrong_average import GatherWithGradient, pair_loss
+
+
+# %% wrong="the-wrong-average/contrastive" about="a plain gather" mistake="gather cuts the gradient" edits="reference"
+{"GatherWithGradient.apply(b)": "GatherWithGradient.apply(b).detach()"}
+
+
+# %% wrong="the-wrong-average/contrastive" about="only its own gradient" mistake="wrong gradient" edits="reference"
+{"dist.all_reduce(total)": "pass"}
+
+
+# %% right="the-wrong-average/contrastive" about="the whole loss on every rank"
+def pair_loss(a, b):
+    def everyone(rows):
+        parts = [torch.empty_like(rows) for _ in range(dist.get_world_size())]
+        dist.all_gather(parts, rows.detach())
+        parts[dist.get_rank()] = rows
+        return torch.cat(parts)
+
+    scores = everyone(a) @ everyone(b).T
+    partners = torch.arange(len(scores), device=a.device)
+    return F.cross_entropy(scores, partners) * dist.get_world_size()
 
 
 # %% [markdown]

@@ -85,6 +85,34 @@ def score(model, dataset):
     return (totals[0] / totals[1]).item()
 
 
+# %% reference="data-seeds-and-resume/score"
+@torch.no_grad()
+def score(model: nn.Module, dataset: Any) -> float:
+    mine = range(dist.get_rank(), len(dataset), dist.get_world_size())
+    totals = torch.zeros(2, device="cuda")
+    for x, y in DataLoader(dataset, batch_size=4, sampler=mine):
+        totals[0] += (model(x.cuda()).argmax(1) == y.cuda()).sum()
+        totals[1] += len(y)
+    dist.all_reduce(totals)
+    return (totals[0] / totals[1]).item()
+
+
+# %% wrong="data-seeds-and-resume/score" about="drop_last" mistake="miscounts" edits="starter"
+{"False)": "False, drop_last=True)"}
+
+
+# %% wrong="data-seeds-and-resume/score" about="everything everywhere" mistake="no sharding" edits="reference"
+{"range(dist.get_rank(), len(dataset), dist.get_world_size())": "range(len(dataset))"}
+
+
+# %% right="data-seeds-and-resume/score" about="blocks" edits="reference"
+{
+    "range(dist.get_rank(), len(dataset), dist.get_world_size())": (
+        "torch.arange(len(dataset)).tensor_split(dist.get_world_size())[dist.get_rank()].tolist()"
+    )
+}
+
+
 # %% [markdown]
 # The items that *your* `score` gives to the model:
 
@@ -126,6 +154,32 @@ class Stream(IterableDataset):
         return self.read()
 
 
+# %% reference="data-seeds-and-resume/stream"
+class Stream(IterableDataset):
+    def __init__(self, read: Callable[[], Iterator[Any]]) -> None:
+        self.read = read
+        # Asked here, because a spawned worker is in no process group.
+        self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
+
+    def __iter__(self) -> Iterator[Any]:
+        info = get_worker_info()
+        worker, workers = (info.id, info.num_workers) if info else (0, 1)
+        reader = worker * self.ranks + self.rank
+        return itertools.islice(self.read(), reader, None, self.ranks * workers)
+
+
+# %% wrong="data-seeds-and-resume/stream" about="ranks only" mistake="workers repeat items" edits="reference"
+{"if info else": "if False else"}
+
+
+# %% wrong="data-seeds-and-resume/stream" about="workers only" mistake="ranks repeat items" edits="reference"
+{"dist.get_rank(), dist.get_world_size()": "0, 1"}
+
+
+# %% right="data-seeds-and-resume/stream" about="by rank first" edits="reference"
+{"worker * self.ranks + self.rank": "self.rank * workers + worker"}
+
+
 # %% [markdown]
 # ## One seed is not enough
 #
@@ -158,6 +212,38 @@ dp_lessons.launch(mask, 2)
 def seeded(make, seed):
     torch.manual_seed(seed)
     return make()
+
+
+# %% reference="data-seeds-and-resume/seeds"
+def seeded(make: Callable[[], nn.Module], seed: int) -> nn.Module:
+    torch.manual_seed(seed)
+    model = make()
+    torch.manual_seed(seed + 1 + dist.get_rank())
+    return model
+
+
+# %% wrong="data-seeds-and-resume/seeds" about="one seed a rank" mistake="different weights" edits="reference"
+{"(seed)": "(seed + dist.get_rank())"}
+
+
+# %% wrong="data-seeds-and-resume/seeds" about="the GPU only" mistake="same noise" edits="reference"
+{
+    "torch.manual_seed(seed + 1 + dist.get_rank())": (
+        "torch.cuda.manual_seed(seed + 1 + dist.get_rank())"
+    )
+}
+
+
+# %% wrong="data-seeds-and-resume/seeds" about="the rank only" mistake="ignores the seed" edits="reference"
+{"seed + 1 + ": ""}
+
+
+# %% right="data-seeds-and-resume/seeds" about="drawn seeds" edits="reference"
+{
+    "torch.manual_seed(seed + 1 + dist.get_rank())": (
+        "torch.manual_seed(int(torch.randint(10**9, (64,))[dist.get_rank()]))"
+    )
+}
 
 
 # %% [markdown]
@@ -246,6 +332,65 @@ class Resumable(Training):
     def load(self, path):
         state = torch.load(path, map_location="cpu")
         self.model.module.load_state_dict(state["model"])
+
+
+# %% reference="data-seeds-and-resume/resume"
+class Resumable(Training):
+    def save(self, path: Any) -> None:
+        generators = [None] * dist.get_world_size()
+        dist.all_gather_object(generators, torch.cuda.get_rng_state())
+        if dist.get_rank() == 0:
+            state = {
+                "model": self.model.module.state_dict(),
+                "optimizer": self.optimizer.state_dict(),
+                "steps_done": self.steps_done,
+                "generators": generators,
+            }
+            torch.save(state, f"{path}.partial")
+            os.replace(f"{path}.partial", path)
+        dist.barrier()
+
+    def load(self, path: Any) -> None:
+        state = torch.load(path, map_location="cpu")
+        self.model.module.load_state_dict(state["model"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.steps_done = state["steps_done"]
+        for _ in range(self.steps_done):
+            next(self.batches)
+        torch.cuda.set_rng_state(state["generators"][dist.get_rank()])
+
+
+# %% wrong="data-seeds-and-resume/resume" about="rank 0's generator" mistake="state is missing" edits="reference"
+{'"][dist.get_rank()]': '"][0]'}
+
+
+# %% wrong="data-seeds-and-resume/resume" about="no momentum" mistake="state is missing" edits="reference"
+{'self.optimizer.load_state_dict(state["optimizer"])': ""}
+
+
+# %% wrong="data-seeds-and-resume/resume" about="from the first batch" mistake="state is missing" edits="reference"
+{"next(self.batches)": "pass"}
+
+
+# %% wrong="data-seeds-and-resume/resume" about="in place" mistake="overwrites in place" edits="reference"
+{".partial": ""}
+
+
+# %% right="data-seeds-and-resume/resume" about="a file for each rank"
+class Resumable(Training):
+    def save(self, path):
+        own = f"{path}.{dist.get_rank()}"
+        parts = self.model.state_dict(), self.optimizer.state_dict()
+        with open(own + "~", "wb") as file:
+            torch.save((*parts, self.steps_done, torch.cuda.get_rng_state()), file)
+        os.replace(own + "~", own)
+
+    def load(self, path):
+        model, optimizer, self.steps_done, rng = torch.load(f"{path}.{dist.get_rank()}")
+        self.model.load_state_dict(model)
+        self.optimizer.load_state_dict(optimizer)
+        self.batches = itertools.islice(self.batches, self.steps_done, None)
+        torch.cuda.set_rng_state(rng)
 
 
 # %% [markdown]

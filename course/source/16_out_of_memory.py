@@ -73,6 +73,32 @@ def balanced_loss(model, x, y):
     return F.cross_entropy(nn.DataParallel(model)(x), y)
 
 
+# %% reference="out-of-memory/balance"
+class LossOfEachRow(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Tensor, y: Tensor) -> Tensor:
+        return F.cross_entropy(self.model(x), y, reduction="none")
+
+
+def balanced_loss(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+    return nn.DataParallel(LossOfEachRow(model))(x, y).mean()
+
+
+# %% wrong="out-of-memory/balance" about="a mean in each replica" mistake="mean of means" edits="reference"
+{', reduction="none")': ")[None]"}
+
+
+# %% wrong="out-of-memory/balance" about="one GPU" mistake="logits are gathered" edits="reference"
+{"(model))": "(model), [0])"}
+
+
+# %% right="out-of-memory/balance" about="sums" edits="reference"
+{'"none")': '"sum")[None]', ".mean()": ".sum() / len(y)"}
+
+
 # %% [markdown]
 # The step with *your* `balanced_loss`:
 
@@ -109,6 +135,21 @@ mebibytes = {
     "after Adam's step, under DDP on 2 ranks": ...,
 }
 
+
+# %% reference="out-of-memory/bytes"
+mebibytes = {
+    "after .cuda()": 4,
+    "after backward": 8,
+    "after Adam's step": 16,
+    "after zero_grad": 12,
+    "after Adam's step, under DDP on 2 ranks": 20,  # the buckets are one more copy
+}
+
+
+# %% wrong="out-of-memory/bytes" about="DDP halves it" mistake="mispredicts after Adam's step, under DDP on 2 ranks" edits="reference"
+{'ranks": 20': 'ranks": 8'}
+
+
 # %% [markdown]
 # ## GPU 0 again, under DDP
 #
@@ -139,6 +180,27 @@ def load(model, path):
     model.load_state_dict(torch.load(path))
 
 
+# %% reference="out-of-memory/load"
+def load(model: nn.Module, path: Any) -> None:
+    model.load_state_dict(torch.load(path, map_location="cpu"))
+
+
+# %% wrong="out-of-memory/load" about="to its own GPU" mistake="a second copy" edits="reference"
+{'"cpu"': '"cuda"'}
+
+
+# %% wrong="out-of-memory/load" about="on rank 0" mistake="not loaded" edits="reference"
+{"    model.load": "    dist.get_rank() or model.load"}
+
+
+# %% wrong="out-of-memory/load" about="assigned" edits="reference"
+{'"cpu")': '"cpu"), assign=True'}
+
+
+# %% right="out-of-memory/load" about="a function" edits="reference"
+{'"cpu"': "lambda storage, place: storage"}
+
+
 # %% [markdown]
 # ## Every rank has the same moments
 #
@@ -157,6 +219,34 @@ def make_optimizer(model):
     return torch.optim.Adam(model.parameters(), lr=0.01)
 
 
+# %% reference="out-of-memory/optimizer"
+def make_optimizer(model: nn.Module) -> torch.optim.Optimizer:
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    return ZeroRedundancyOptimizer(model.parameters(), optimizer_class=torch.optim.Adam, lr=0.01)
+
+
+# %% wrong="out-of-memory/optimizer" about="a share, and no more" mistake="updates are not shared" edits="starter"
+{"model.parameters()": "list(model.parameters())[dist.get_rank() :: dist.get_world_size()]"}
+
+
+# %% wrong="out-of-memory/optimizer" about="SGD needs no state" edits="starter"
+{"optim.Adam": "optim.SGD"}
+
+
+# %% right="out-of-memory/optimizer" about="by hand"
+class make_optimizer:
+    def __init__(self, model):
+        self.zero_grad, self.weights = model.zero_grad, list(model.parameters())
+        own = self.weights[dist.get_rank() :: dist.get_world_size()]
+        self.adam = torch.optim.Adam(own, lr=0.01)
+
+    def step(self):
+        self.adam.step()
+        for at, weight in enumerate(self.weights):
+            dist.broadcast(weight.data, at % dist.get_world_size())
+
+
 # %% [markdown]
 # ## When it is the activations
 #
@@ -170,6 +260,31 @@ def make_optimizer(model):
 # %% answer="out-of-memory/budget"
 def backward_in_pieces(model, x, y):
     F.mse_loss(model(x), y).backward()
+
+
+# %% reference="out-of-memory/budget"
+def backward_in_pieces(model: nn.Module, x: Tensor, y: Tensor) -> None:
+    for x_piece, y_piece in zip(x.chunk(8), y.chunk(8), strict=True):
+        share = len(x_piece) / len(x)
+        (F.mse_loss(model(x_piece), y_piece) * share).backward()
+
+
+# %% wrong="out-of-memory/budget" about="equal weights" mistake="pieces weighted wrongly" edits="reference"
+{"len(x_piece) / len(x)": "1 / 8"}
+
+
+# %% wrong="out-of-memory/budget" about="one backward" mistake="keeps the activations"
+def backward_in_pieces(model, x, y):
+    F.mse_loss(torch.cat([model(piece) for piece in x.chunk(8)]), y).backward()
+
+
+# %% right="out-of-memory/budget" about="recomputed"
+from torch.utils.checkpoint import checkpoint
+
+
+def backward_in_pieces(model, x, y):
+    parts = [checkpoint(model, piece, use_reentrant=False) for piece in x.split(20)]
+    F.mse_loss(torch.cat(parts), y).backward()
 
 
 # %% [markdown]

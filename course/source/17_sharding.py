@@ -99,6 +99,26 @@ def prepare(model):
     return optimizer
 
 
+# %% reference="sharding/order"
+def prepare(model: nn.Sequential) -> torch.optim.Optimizer:
+    for layer in model:
+        fully_shard(layer)
+    fully_shard(model)
+    return torch.optim.SGD(model.parameters(), lr=0.1)  # now these are the shards
+
+
+# %% wrong="sharding/order" about="only the outermost" mistake="one unit" edits="reference"
+{"fully_shard(layer)": "pass"}
+
+
+# %% wrong="sharding/order" about="the optimizer first" mistake="the step changes nothing" edits="starter"
+{"    fully_shard(model)": "    [fully_shard(each) for each in (*model, model)]"}
+
+
+# %% right="sharding/order" about="each Linear" edits="reference"
+{"in model:": "in [m for m in model.modules() if isinstance(m, nn.Linear)]:"}
+
+
 # %% [markdown]
 # One step after *your* `prepare`: first its collectives, and then rank 0's memory. With one unit
 # for each layer, the weights are gathered and freed a layer at a time.
@@ -141,6 +161,35 @@ def clip_shards_(shards, max_norm):
     return norm
 
 
+# %% reference="sharding/norm"
+def clip_shards_(shards: list[Tensor], max_norm: float) -> float:
+    squares = torch.stack([shard.square().sum() for shard in shards]).sum()
+    dist.all_reduce(squares)
+    norm = squares.sqrt().item()
+    for shard in shards:
+        shard.mul_(min(max_norm / (norm + 1e-6), 1))
+    return norm
+
+
+# %% wrong="sharding/norm" about="norms added" mistake="adds the norms" edits="reference"
+{"all_reduce(squares)": "all_reduce(squares.sqrt_())", "squares.sqrt().": "squares."}
+
+
+# %% wrong="sharding/norm" about="always scales" mistake="scales up" edits="reference"
+{"(norm + 1e-6), 1)": "norm, 1e9)"}
+
+
+# %% right="sharding/norm" about="a norm of norms"
+def clip_shards_(shards, max_norm):
+    own = torch.cat([shard.flatten() for shard in shards]).norm()[None]
+    norms = [torch.empty_like(own) for _ in range(dist.get_world_size())]
+    dist.all_gather(norms, own)
+    if (norm := torch.cat(norms).norm()) > max_norm:
+        for shard in shards:
+            shard *= max_norm / norm
+    return norm
+
+
 # %% [markdown]
 # ## No rank has the whole model
 #
@@ -175,6 +224,41 @@ def save_whole(model, path):
         torch.save(model.state_dict(), path)
 
 
+# %% reference="sharding/checkpoint"
+def save_whole(model: nn.Module, path: Any) -> None:
+    """Every rank must call it. One tensor at a time is whole on a GPU."""
+    state = {name: value.full_tensor().cpu() for name, value in model.state_dict().items()}
+    if dist.get_rank() == 0:
+        torch.save(state, path)
+    dist.barrier()
+
+
+# %% wrong="sharding/checkpoint" about="gathers on rank 0" mistake="a rank waits for ever" edits="reference"
+{"    state = {": "    if dist.get_rank() == 0: state = {"}
+
+
+# %% wrong="sharding/checkpoint" about="local slices" mistake="saves shards" edits="reference"
+{"value.full_tensor().cpu()": "value.to_local().cpu()"}
+
+
+# %% wrong="sharding/checkpoint" about="left on the GPU" mistake="saved from a GPU" edits="reference"
+{".cpu()": ""}
+
+
+# %% wrong="sharding/checkpoint" about="all write" mistake="not one writer" edits="reference"
+{"dist.get_rank() == 0": "True"}
+
+
+# %% right="sharding/checkpoint" about="torch's own"
+from torch.distributed.checkpoint import state_dict as sd
+
+
+def save_whole(model, path):
+    options = sd.StateDictOptions(full_state_dict=True, cpu_offload=True)
+    if state := sd.get_model_state_dict(model, options=options):
+        torch.save(state, path)
+
+
 # %% [markdown]
 # ## One weight in two layers
 #
@@ -193,6 +277,25 @@ def shard_tied(model):
     for layer in (model.embed, *model.blocks, model.head):
         fully_shard(layer)
     fully_shard(model)
+
+
+# %% reference="sharding/tied"
+def shard_tied(model: Any) -> None:
+    for block in model.blocks:
+        fully_shard(block)
+    fully_shard(model)  # this unit gets what is left: the one matrix of embed and head
+
+
+# %% wrong="sharding/tied" about="a copy for the head" mistake="splits the tie" edits="starter"
+{"    for layer": ("    model.head.weight = nn.Parameter(model.embed.weight + 0)\n    for layer")}
+
+
+# %% wrong="sharding/tied" about="only the outermost" mistake="one unit" edits="reference"
+{"fully_shard(block)": "pass"}
+
+
+# %% right="sharding/tied" about="each Linear" edits="reference"
+{"fully_shard(block)": "fully_shard(block[0])"}
 
 
 # %% [markdown]
@@ -220,6 +323,56 @@ def shard_tied(model):
 # %% answer="sharding/tensor-parallel"
 def split_mlp(x, up, down):
     return F.gelu(x @ up.T) @ down.T
+
+
+# %% reference="sharding/tensor-parallel"
+def summed(tensor: Tensor) -> Tensor:
+    total = tensor.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total)
+    return total
+
+
+class SumInForward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return summed(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+        return gradients[0]
+
+
+class SumInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return tensor.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+        return summed(gradients[0])
+
+
+def split_mlp(x: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    return SumInForward.apply(F.gelu(SumInBackward.apply(x) @ up.T) @ down.T)
+
+
+# %% wrong="sharding/tensor-parallel" about="only forward" mistake="partial gradient of x" edits="reference"
+{"SumInBackward.apply(x)": "x"}
+
+
+# %% wrong="sharding/tensor-parallel" about="both ways" mistake="adds equal gradients" edits="reference"
+{"return gradients[0]": "return summed(gradients[0])"}
+
+
+# %% right="sharding/tensor-parallel" about="a hook and a detached difference"
+def split_mlp(x, up, down):
+    def total(tensor):
+        dist.all_reduce(tensor := tensor.detach().clone())
+        return tensor
+
+    (x := x.clone()).register_hook(total)
+    part = F.gelu(x @ up.T) @ down.T
+    return part + (total(part) - part.detach())
 
 
 # %% [markdown]

@@ -139,6 +139,51 @@ class Job(InheritedJob):
         super().step(batch)
 
 
+# %% reference="final/repair"
+class Job(InheritedJob):
+    def start_epoch(self, epoch: int) -> None:
+        if epoch == 1:
+            self.net.embed.requires_grad_(True)
+            self.model = DistributedDataParallel(self.net)
+
+    def batches(self, data: Any, epoch: int) -> list[Tensor]:
+        sampler: DistributedSampler = DistributedSampler(data)
+        sampler.set_epoch(epoch)
+        return [batch.cuda() for batch in DataLoader(data, 4, sampler=sampler)]
+
+    def step(self, batch: Tensor) -> None:
+        words = (batch[:, 1:] != -100).sum()
+        dist.all_reduce(words)
+        self.optimizer.zero_grad()
+        for piece in batch.chunk(2):
+            (self.loss(self.model, piece, "sum") * dist.get_world_size() / words).backward()
+        nn.utils.clip_grad_norm_(self.net.parameters(), self.max_norm)
+        self.optimizer.step()
+
+    @torch.no_grad()
+    def validate(self, data: Any) -> float:
+        mine = data[dist.get_rank() :: dist.get_world_size()].cuda()
+        totals = torch.stack([self.loss(self.net, mine, "sum"), (mine[:, 1:] != -100).sum()])
+        dist.all_reduce(totals)
+        return (totals[0] / totals[1]).item()
+
+
+# %% wrong="final/repair" about="the same order" mistake="a fault remains" edits="reference"
+{"sampler.set_epoch(epoch)": "pass"}
+
+
+# %% wrong="final/repair" about="the old wrapper" mistake="a fault remains" edits="reference"
+{"self.model = DistributedDataParallel(self.net)": "pass"}
+
+
+# %% wrong="final/repair" about="this rank's words" mistake="a fault remains" edits="reference"
+{"dist.all_reduce(words)": "words *= 2"}
+
+
+# %% right="final/repair" about="in one piece, validated everywhere" edits="reference"
+{"batch.chunk(2)": "[batch]", "data[dist.get_rank() :: dist.get_world_size()]": "data"}
+
+
 # %% [markdown]
 # When *your* steps are right, both ranks' curves lie on the grey one.
 
@@ -179,6 +224,47 @@ def test_step(step):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     step(model, optimizer, torch.ones(12, 3).cuda(), torch.ones(12, 1).cuda())
     assert model.weight.isfinite().all()
+
+
+# %% reference="final/regression-test"
+def test_step(step: Callable[..., None]) -> None:
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2)).cuda()
+    twin = copy.deepcopy(model)
+    optimizer, twins_optimizer = (torch.optim.SGD(m.parameters(), lr=0.1) for m in (model, twin))
+    for rows in range(dist.get_world_size(), dist.get_world_size() + 5):
+        x, y = torch.randn(rows, 3).cuda(), torch.randn(rows, 2).cuda()
+        step(model, optimizer, x, y)
+        twins_optimizer.zero_grad()
+        F.mse_loss(twin(x), y).backward()
+        twins_optimizer.step()
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+
+
+# %% wrong="final/regression-test" about="even batches" mistake="misses uneven batches" edits="reference"
+{"range(dist.get_world_size(), dist.get_world_size() + 5)": "[12] * 5"}
+
+
+# %% wrong="final/regression-test" about="two steps" mistake="misses later steps" edits="reference"
+{"range(dist.get_world_size(), dist.get_world_size() + 5)": "[12, 13]"}
+
+
+# %% wrong="final/regression-test" about="always fails" mistake="false alarm"
+def test_step(step):
+    assert False
+
+
+# %% right="final/regression-test" about="compares the gradients at each step"
+def test_step(step):
+    torch.manual_seed(1)
+    model = nn.Linear(4, 6).cuda()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for _ in range(4):
+        x, y = torch.randn(7, 4).cuda(), torch.randn(7, 6).cuda()
+        wanted = torch.autograd.grad(F.mse_loss(model(x), y), list(model.parameters()))
+        step(model, optimizer, x, y)
+        for p, gradient in zip(model.parameters(), wanted):
+            assert torch.allclose(p.grad, gradient, atol=1e-5)
 
 
 # %% [markdown]

@@ -64,7 +64,4 @@ class Declaration:
 
     def reference(self) -> str:
         """The text of the reference answer. Raises LookupError in a student edition."""
-        text = texts.reference(self.id)
-        if self.kind == "written":  # kept there as a comment
-            return "\n".join(line.removeprefix("# ") for line in text.splitlines())
-        return text
+        return texts.reference(self.id)

@@ -60,8 +60,13 @@ class Lesson:
     exercises: tuple[Exercise, ...] = field(repr=False)
 
     @property
+    def stem(self) -> str:
+        """The name without its number, which is also that of the lesson's module."""
+        return self.name.partition("_")[2]
+
+    @property
     def slug(self) -> str:
-        return self.name.partition("_")[2].replace("_", "-")
+        return self.stem.replace("_", "-")
 
     @property
     def points(self) -> int:

@@ -3,23 +3,17 @@
 import functools
 import inspect
 import json
-import re
 from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from dp_lessons.layout import PACKAGE, own_lessons
+from dp_lessons.layout import PACKAGE, lesson_stem, own_lessons
 
 
 def notebook_folder() -> Path:
     """The course's pristine notebooks: inside the package when installed, else in the checkout."""
     installed = PACKAGE / "_notebooks"
     return installed if installed.is_dir() else PACKAGE.parent / "course" / "notebooks"
-
-
-def lesson_stem(exercise_id: str) -> str:
-    """ "lost_buffers" for "lost-buffers/in-place": the name of its lesson's modules."""
-    return exercise_id.partition("/")[0].replace("-", "_")
 
 
 def notebook_path(stem: str) -> Path:
@@ -40,18 +34,14 @@ def starter(exercise_id: str) -> str:
 
 
 def reference(exercise_id: str) -> str:
-    """The section `# %% <id>` of the lesson's module in `fixes`, read and not imported."""
-    path = PACKAGE / "fixes" / f"{lesson_stem(exercise_id)}.py"
     try:
-        text = path.read_text(encoding="utf-8")
-    except OSError:
+        from dp_lessons import sources  # the student bundle leaves it out
+
+        return sources.reference(exercise_id)
+    except (ImportError, OSError, LookupError):
         raise LookupError(
             "This edition of the course has no solutions. Try ex.hint(), or ask your instructor."
         ) from None
-    section = re.search(rf"^# %% {re.escape(exercise_id)}\n(.*?)(?=^# %%|\Z)", text, re.M | re.S)
-    if section is None:
-        raise LookupError(f"{path} has no section '# %% {exercise_id}'")
-    return section[1].strip()
 
 
 def is_starter(source: str, name: str, answer: Any) -> bool:

@@ -1,8 +1,4 @@
-"""The reference answers, one module a lesson. The names below are fit for use in real code.
-
-In each module, the text under `# %% <exercise id>` is that exercise's reference answer, which
-`ex.solution()` shows and the build puts into the master notebook.
-"""
+"""Fixes that are fit for use in real code. The lessons list them as reference answers."""
 
 from dp_lessons.fixes.gather import contrastive_loss, mean_loss
 from dp_lessons.fixes.keyerror_on_replicate import trainable_parameters

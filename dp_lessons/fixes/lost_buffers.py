@@ -3,40 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-# %% lost-buffers/survivors
-survives = {
-    "self.a = self.a + 1": False,  # a new tensor, named only on the replica
-    "self.b += 1": True,  # in place, in memory that replica 0 shares
-    "self.c = self.c.lerp(...)": False,  # no underscore, so a new tensor
-    "self.d.data = self.d + 1": True,  # replica 0 holds the very same tensor object
-    "self.count += 1": False,  # an int cannot change in place
-    "self.log.append(1)": True,  # one list for all, so it grows once a replica
-}
 
-
-# %% lost-buffers/in-place
-class RunningNorm(nn.Module):
-    """Normalises (rows, features). Under DataParallel it tracks the first shard."""
-
-    running_mean: Tensor
-    running_std: Tensor
-
-    def __init__(self, features: int, momentum: float = 0.1) -> None:
-        super().__init__()
-        self.momentum = momentum
-        self.register_buffer("running_mean", torch.zeros(features))
-        self.register_buffer("running_std", torch.ones(features))
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not self.training:
-            return (x - self.running_mean) / self.running_std
-        mean, std = x.mean(0), (x.var(0, correction=0) + 1e-5).sqrt()
-        self.running_mean.lerp_(mean.detach(), self.momentum)
-        self.running_std.lerp_(std.detach(), self.momentum)
-        return (x - mean) / std
-
-
-# %% lost-buffers/schedule
 class BatchRenorm(nn.Module):
     """Batch renormalisation (Ioffe, 2017) for inputs of shape (rows, features, ...).
 
@@ -79,7 +46,6 @@ class BatchRenorm(nn.Module):
         return (x * self.weight + self.bias).movedim(-1, 1)
 
 
-# %% lost-buffers/whole-batch
 class WholeBatchNorm(nn.Module):
     """Tracks the whole batch: call `y, summary = wrapped(x)` and then `layer.update(summary)`."""
 

@@ -5,18 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call
 
-# %% tensor-vs-parameter/inspect
-facts = {
-    "replica 0's weight is a Parameter": False,  # an output of the copy, like all the others
-    "replica 1's weight has a grad_fn": True,  # which is how gradients get home
-    "replica 1's parameters() yields something": False,
-    "under no_grad, replica 0's weight has .fast": True,  # handed the original itself
-    "under no_grad, replica 1's weight has .fast": False,
-    "a deepcopy's weight has .fast": False,
-}
 
-
-# %% tensor-vs-parameter/carry
 class WithFast(nn.Module):
     """Holds fast weights as buffers, which are replicated along with their gradient history."""
 
@@ -37,7 +26,6 @@ def run_fast(model: nn.Module, fast: dict[str, Tensor], x: Tensor) -> Tensor:
     return nn.DataParallel(WithFast(model, fast))(x)
 
 
-# %% tensor-vs-parameter/maml
 def maml_loss(
     model: nn.Module,
     support: tuple[Tensor, Tensor],

@@ -1,6 +1,7 @@
 """One module a lesson: its broken models, visible checks and hints. No answers."""
 
 import difflib
+import inspect
 import pkgutil
 from importlib import import_module
 from pathlib import Path
@@ -26,6 +27,11 @@ def all_lessons() -> tuple[Lesson, ...]:
     """Every lesson, in the order of the course."""
     lessons = [import_module(f"{__name__}.{name}").LESSON for name in _modules()]
     return tuple(sorted(lessons, key=lambda lesson: lesson.name))
+
+
+def checks_path(lesson: Lesson) -> Path:
+    """The file with the lesson's checks."""
+    return Path(inspect.getfile(import_module(f"{__name__}.{lesson.stem}")))
 
 
 def exercise(exercise_id: str) -> Exercise:

@@ -10,10 +10,10 @@ import zipfile
 import nbformat
 import pytest
 
-from autograder.course import learner_notebook, source
 from autograder.course.bundle import build_bundle
-from autograder.course.notebooks import course_notebooks
+from autograder.course.notebooks import course_notebooks, learner_notebook
 from autograder.hidden import HIDDEN_CASES
+from dp_lessons import sources
 from dp_lessons.exercises import notebook_folder
 from dp_lessons.lessons import all_lessons
 from tests.answering import EXERCISES
@@ -37,18 +37,18 @@ def test_the_committed_notebooks_are_in_step_with_their_sources():
 )
 def test_a_typo_in_a_cell_header_is_refused(tmp_path, header):
     (tmp_path / "lesson.py").write_text(f"{header}\nx = 1\n")
-    with pytest.raises(source.SourceError, match="cell header"):
-        source.read_cells(tmp_path / "lesson.py")
+    with pytest.raises(sources.SourceError, match="cell header"):
+        sources.read_cells(tmp_path / "lesson.py")
 
 
 def test_comments_stay_comments(tmp_path):
     (tmp_path / "lesson.py").write_text("# %%\n# why?\n# %time\nx = 1\n")
-    assert source.read_cells(tmp_path / "lesson.py")[0].source == "# why?\n# %time\nx = 1"
+    assert sources.read_cells(tmp_path / "lesson.py")[0].source == "# why?\n# %time\nx = 1"
 
 
 def test_an_exercise_without_cells_is_refused():
     first, second = all_lessons()[:2]
-    with pytest.raises(source.SourceError, match="unmoved-attributes/what-moves"):
+    with pytest.raises(sources.SourceError, match="unmoved-attributes/what-moves"):
         learner_notebook(dataclasses.replace(first, exercises=first.exercises + second.exercises))
 
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from autograder import hidden
-from autograder.answers import known_answers
 from autograder.hidden import judge
 from dp_lessons import simulated_gpus
 from dp_lessons.exercises import judging
 from dp_lessons.lessons import all_lessons
+from dp_lessons.sources import known_answers
 from tests.answering import CHECKED, EXERCISES, answer_from
 
 each_exercise = pytest.mark.parametrize("item", CHECKED, ids=lambda item: item.id)

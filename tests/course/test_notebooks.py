@@ -9,8 +9,7 @@ import pytest
 from bs4 import BeautifulSoup
 from nbformat.v4 import new_code_cell, new_notebook
 
-from autograder.course import learner_notebook
-from autograder.course.notebooks import IMPORT_GUARD, start_page
+from autograder.course.notebooks import IMPORT_GUARD, learner_notebook, start_page
 from autograder.course.site import execute, write_site
 from dp_lessons.lessons import all_lessons
 

@@ -11,10 +11,10 @@ from IPython.utils.capture import capture_output
 
 import dp_lessons
 from autograder import hidden
-from autograder.answers import known_answers
 from dp_lessons.exercises import judging
 from dp_lessons.exercises.trial import Trial
 from dp_lessons.exercises.verdict import Case, Failure, Mistake
+from dp_lessons.sources import known_answers
 from tests.answering import answer_from
 
 

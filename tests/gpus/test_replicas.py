@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 import dp_lessons
-from autograder.answers import known_answers
 from dp_lessons.exercises.judging import judge
 from dp_lessons.gpus.patches.replicas import scheduled_replicas
+from dp_lessons.sources import known_answers
 from tests.answering import answer_from
 
 

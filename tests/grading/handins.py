@@ -8,10 +8,10 @@ from functools import cache
 
 from nbgrader.api import Gradebook
 
-from autograder.answers import known_answers
 from autograder.catalogue import describe_course, exercise_of, load_course, role
 from autograder.store.gradebook import COURSE_ID
 from dp_lessons import exercise
+from dp_lessons.sources import known_answers
 
 COURSE = load_course(describe_course())
 

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from autograder.answers import known_answers
 from autograder.catalogue import role
 from autograder.forgery import rules
 from autograder.forgery.inspection import Inspection
 from autograder.intake.cells import CodeCell
 from autograder.sandbox import integrity
+from dp_lessons.sources import known_answers
 from tests.grading.handins import (
     COURSE,
     FIRST,

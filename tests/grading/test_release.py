@@ -8,7 +8,7 @@ import pytest
 from nbgrader.api import Gradebook
 from nbgrader.validator import Validator
 
-from autograder.course import learner_notebook
+from autograder.course.notebooks import learner_notebook
 from autograder.release import build_release
 from autograder.store.gradebook import COURSE_ID
 from dp_lessons.lessons import all_lessons

@@ -4,8 +4,8 @@ import re
 
 import nbformat
 
-from autograder.answers import known_answers
 from autograder.hidden import HIDDEN_CASES
+from dp_lessons.sources import known_answers
 from tests.grading.handins import (
     COURSE,
     FILE,

@@ -10,8 +10,8 @@ from pathlib import Path
 import nbformat
 import pytest
 
-from autograder.course import learner_notebook
 from autograder.course.bundle import build_bundle
+from autograder.course.notebooks import learner_notebook
 from dp_lessons.lessons import all_lessons
 from tests.own_lesson import play_own_lesson
 

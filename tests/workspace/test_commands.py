@@ -6,7 +6,7 @@ import nbformat
 import pytest
 
 import dp_lessons
-from autograder.course import learner_notebook
+from autograder.course.notebooks import learner_notebook
 from dp_lessons.cli import main
 from dp_lessons.exercises import notebook_folder
 from dp_lessons.lessons import all_lessons

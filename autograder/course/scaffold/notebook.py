@@ -38,7 +38,7 @@ class Counter(nn.Module):
         return x
 
 
-# %% wrong="my-lesson/count"
+# %% wrong="my-lesson/count" about="a new tensor each time" mistake="count is lost"
 class Counter(nn.Module):
     def __init__(self):
         super().__init__()
@@ -47,3 +47,7 @@ class Counter(nn.Module):
     def forward(self, x):
         self.calls = self.calls + 1
         return x
+
+
+# %% right="my-lesson/count" about="with an operator" edits="reference"
+{"self.calls.add_(1)": "self.calls += 1"}
