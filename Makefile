@@ -28,7 +28,7 @@ course = $(call named,COURSE,--course=)
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
 .PHONY: help setup lab status release sample-class grade formgrader gradescope site notebooks \
-	lint test test-exhaustive test-gpu test-torch test-transformers test-models test-stacks \
+	lint test test-all test-slow test-gpu test-torch test-transformers test-models test-stacks \
 	test-install test-hosted test-repeats sweep bench
 
 help: ## List the targets
@@ -85,11 +85,13 @@ lint: $(READY) ## Run ruff, mypy and import-linter
 	"$(PYTHON)" -m mypy
 	"$(PYTHON)" -c "from importlinter.cli import lint_imports_command as lint; lint()"
 
-test: lint ## Lint, types and tests
-	"$(PYTHON)" -m pytest -n $(WORKERS) --dist loadgroup
+test: lint ## Lint, types, and the quick tests of every part and lesson
+	"$(PYTHON)" -m pytest -n $(WORKERS) --dist loadgroup -m "not slow"
 
-test-exhaustive: $(READY) ## Run the cases and seeds that `make test` leaves out
-	"$(PYTHON)" -m pytest -n $(WORKERS) -m exhaustive
+test-all: test test-slow ## The same, and then the slow tests
+
+test-slow: $(READY)
+	"$(PYTHON)" -m pytest -n $(WORKERS) --dist loadgroup -m slow
 
 test-gpu: $(READY) ## Run the conformance suite on real GPUs
 	DP_LESSONS_GPUS=real "$(PYTHON)" -m pytest tests/conformance

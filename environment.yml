@@ -13,6 +13,7 @@ dependencies:
   - jupytext>=1.16
   - cloudpickle>=3
   - psutil>=6
+  - click>=8.1
   - tqdm>=4.66
   - beautifulsoup4>=4.12
   - markdown-it-py>=3

@@ -17,9 +17,10 @@ from autograder.marking.marks import Marked
 from autograder.marking.scope import Scope
 from autograder.policy import history
 from autograder.policy.history import Kept, counted_work
-from autograder.results.notebooks import notebook_for_formgrader
+from autograder.results.formgrader_notebooks import notebook_for_formgrader
+from autograder.status import MarkStatus
+from autograder.store.facts import Mark, Notice, Student, Work, digest
 from autograder.store.folder import Folder
-from autograder.store.records import Mark, Notice, Student, Work, digest
 from autograder.store.upgrade import is_digest_from_1
 
 _AHEAD = 8  # students read ahead for each worker, so that one endless loop idles no core
@@ -90,31 +91,37 @@ class BatchRun:
             delivery.digests[name] = work_digest(choice.copy, lesson, contents)
             if self._is_to_be_marked(delivery, name):
                 files = contents.files_beside(choice.copy)
-                delivery.marking[name] = submit(self._mark, choice, lesson, files)
+                delivery.marking[name] = submit(self._mark_notebook, choice, lesson, files)
         return delivery
 
     def _is_to_be_marked(self, delivery: _Delivery, name: str) -> bool:
-        attempts = delivery.choices[name].attempts
-        if self._stays_forgotten(delivery, name) or (self.scope.named and not self._is_for(name)):
+        if self._stays_forgotten(delivery, name):
             return False
+        if self.scope.named and not self._batch_is_for(name):
+            return False  # the instructor has asked for other lessons only
+        is_attempted = bool(delivery.choices[name].attempts)
         if not self._is_stray(name):
-            return bool(attempts) or name in self.scope.counted
+            return is_attempted or name in self.scope.counted
+        # Work that came in another lesson's assignment may fill a gap, but replaces nothing.
         earlier = _counted(delivery.student, name)
-        is_regrade = earlier and earlier.is_stray and earlier.digest == delivery.digests[name]
-        return bool(attempts and (earlier is None or is_regrade))
+        if earlier is None:
+            return is_attempted
+        return is_attempted and earlier.is_stray and earlier.digest == delivery.digests[name]
 
     def _stays_forgotten(self, delivery: _Delivery, name: str) -> bool:
         works = delivery.student.history.get(name, [])
         same = [work for work in works if work.digest == delivery.digests[name]]
         return bool(same) and same[-1].forgotten and name not in self.scope.revived
 
-    def _is_for(self, lesson: str) -> bool:
+    def _batch_is_for(self, lesson: str) -> bool:
         return lesson in self.scope.lessons
 
     def _is_stray(self, lesson: str) -> bool:
-        return self.scope.is_download and not self._is_for(lesson)
+        return self.scope.is_download and not self._batch_is_for(lesson)
 
-    def _mark(self, choice: Choice, lesson: LessonInfo, files: dict[str, bytes]) -> MarkedNotebook:
+    def _mark_notebook(
+        self, choice: Choice, lesson: LessonInfo, files: dict[str, bytes]
+    ) -> MarkedNotebook:
         try:
             return self.marker.mark(choice.copy.notebook, lesson, files)
         except GradingError:
@@ -154,7 +161,7 @@ class BatchRun:
         if name in delivery.choices or name not in self.scope.counted:
             return False
         was_meant = bool(causes) and not self.scope.named and not self.scope.is_download
-        return self._is_for(name) or was_meant
+        return self._batch_is_for(name) or was_meant
 
     def _take_notebook(self, delivery: _Delivery, name: str, causes: list[Problem]) -> None:
         student, handin, choice = delivery.student, delivery.handin, delivery.choices[name]
@@ -179,7 +186,9 @@ class BatchRun:
             work.notes.append(f"The work of {handin.group}.")
         if handin.late and not work.is_stray:
             work.attention.append("Canvas marks this as late. No penalty was applied.")
-        if not choice.attempts and not any(m.status == "passed" for m in work.marks.values()):
+        if not choice.attempts and not any(
+            m.status == MarkStatus.PASSED for m in work.marks.values()
+        ):
             # A scratch cell may have broken a starter, which is no attempt either.
             work.marks = {id: _untouched(mark) for id, mark in work.marks.items()}
 
@@ -207,9 +216,10 @@ class BatchRun:
         student, lesson = delivery.student, self.course[name]
         cause = "; ".join(map(str, causes[:_MAX_CAUSES]))
         if causes:
-            marks = {item.id: Mark("unreadable", f"{cause}.") for item in lesson.exercises}
+            marks = {item.id: Mark(MarkStatus.UNREADABLE, f"{cause}.") for item in lesson.exercises}
             work = Work(marks, attention=[f"Unreadable: {cause}."])
-            if self._add(student, name, work, MarkedNotebook({})):
+            why_earlier_counts = self._add(student, name, work, MarkedNotebook({}))
+            if why_earlier_counts:
                 delivery.tell(f"{cause}, so the earlier marks for {name} were kept.")
         elif self.replace and _counted(student, name):
             self._add(student, name, Work.missing(lesson), MarkedNotebook({}))
@@ -224,10 +234,10 @@ class BatchRun:
     ) -> Kept | None:
         """Returns why earlier work still counts, if it does."""
         works = student.history.setdefault(name, [])
-        kept = history.why_kept(counted_work(works), work)
-        if kept and self.replace and self._is_for(name):
-            work.forced, kept = True, None
         work.batch, work.first_run, work.last_run = self.source, self.run, self.run
+        kept = history.why_not_counted(works, work)
+        if kept and self.replace and self._batch_is_for(name):
+            work.forced, kept = True, None
         shown = notebook_for_formgrader(self.course[name], work, marked.exercises, cells)
         work.notebook = self.folder.store_notebook(shown)
         history.add(works, work)
@@ -243,9 +253,9 @@ class BatchRun:
                 text = f"{what}, which you have forgotten. `dp-grade forget --undo` brings it back."
                 delivery.notices.append(Notice(text, delivery.id, version))
             return
-        lacking = [] if self._is_for(name) else self._lacking(delivery)
+        lacking = [] if self._batch_is_for(name) else self._lacking(delivery)
         is_only_notebook = len(delivery.choices) == 1
-        if self._is_for(name) and name in scope.counted:
+        if self._batch_is_for(name) and name in scope.counted:
             return
         if not (choice.attempts or (lacking and is_only_notebook)):
             return
@@ -285,9 +295,11 @@ def _counted(student: Student, lesson: str) -> Work | None:
 
 
 def _untouched(mark: Mark) -> Mark:
-    if mark.status in ("not_attempted", "grader_error"):
+    if mark.status in (MarkStatus.NOT_ATTEMPTED, MarkStatus.GRADER_ERROR):
         return mark
-    return Mark("not_attempted", "Not attempted: this is still the starter.", answer=mark.answer)
+    return Mark(
+        MarkStatus.NOT_ATTEMPTED, "Not attempted: this is still the starter.", answer=mark.answer
+    )
 
 
 def _upgrade_answer_digests(earlier: Work | None, marked: MarkedNotebook) -> None:

@@ -78,11 +78,6 @@ class LessonInfo:
         """What it can add to the total."""
         return self.points * self.rules.weight
 
-    def is_called(self, word: str) -> bool:
-        """By its name, its slug or its number."""
-        names = self.name, f"{self.name}.ipynb", self.slug
-        return word in names or word.zfill(2) == self.name[:2]
-
     def sources(self, wanted: str) -> list[str]:
         """The text of each released cell with this role."""
         return [cell["source"] for cell in self.notebook["cells"] if role(cell) == wanted]
@@ -150,7 +145,7 @@ def select_lessons(course: Course, wanted: Iterable[str]) -> list[str]:
     """The names of the lessons given by name, slug or number, in course order."""
     chosen = set()
     for word in wanted:
-        found = [name for name, lesson in course.items() if lesson.is_called(word)]
+        found = [name for name in course if layout.is_lesson_called(name, word)]
         if not found:
             raise GradingError(f"there is no lesson {word!r}; the lessons are {', '.join(course)}")
         chosen.update(found)

@@ -15,9 +15,10 @@ from autograder.errors import LessonAbsent
 from autograder.grading import grade
 from autograder.policy.applying import students_called
 from autograder.policy.file import DEFAULT_FILE, Policy, read_policy
-from autograder.results.lms.gradescope import as_gradescope, refusal
+from autograder.results.lms.gradescope_results import as_gradescope, refusal
 from autograder.sandbox.jobs import Limits
-from autograder.store.records import Person, Student
+from autograder.status import MarkStatus
+from autograder.store.facts import Person, Student
 
 DEFAULT_MINUTES = 10  # Gradescope's own. Past that time, the whole submission gets 0.
 _MARGIN = 0.1  # of that time, to start and to write the results
@@ -55,7 +56,7 @@ def run_autograder(root: Path, lessons: Sequence[str], minutes: float = DEFAULT_
             )
         else:
             for _, _, score in results.scores():
-                if score.status == "grader_error":
+                if score.status == MarkStatus.GRADER_ERROR:
                     sys.exit(score.mark.attention)
             outcome = as_gradescope(results)
     (root / "results").mkdir(exist_ok=True)

@@ -1,4 +1,15 @@
-"""One run of `dp-grade grade`, from the submissions to the results."""
+"""One run of `dp-grade grade`, from the submissions to the results.
+
+`grade` takes a submission through these steps:
+
+1. `listed` opens the folder or zip, and `find_students` sorts its files into one hand-in each.
+2. `_enrol` ties each hand-in to a student of the term.
+3. `_place_in_the_term` decides which lessons the batch is for.
+4. `_mark_the_batch` picks each student's notebook (batch.py), runs it in the sandbox
+   (marking/running.py), and words a mark for each exercise (marking/marks.py). The marks are
+   added to the student's history.
+5. `session.publish` computes the points from those histories, and writes every result.
+"""
 
 import contextlib
 import os
@@ -14,7 +25,7 @@ from autograder.errors import GradingError
 from autograder.intake.choice import holdings
 from autograder.intake.enrolment import Enrolment, enrol
 from autograder.intake.entries import by_top_level, listed
-from autograder.intake.groups import check_worksheet, share_group_work
+from autograder.intake.groups import drop_mismatched_moodle_ids, share_group_work
 from autograder.intake.layout import LAYOUTS, Batch, find_students
 from autograder.intake.roster import Roster, read_roster
 from autograder.intake.times import note_times
@@ -22,15 +33,15 @@ from autograder.marking import canvas_columns
 from autograder.marking.assignments import Download, attach_worksheet, find_assignment
 from autograder.marking.marker import Marker
 from autograder.marking.scope import BatchContents, Scope, decide_scope, require_held
-from autograder.opened import GradingSession, opened, reopened, say
 from autograder.policy.applying import lessons_set, with_students
 from autograder.policy.file import Policy
 from autograder.results.publishing import Publication
 from autograder.sandbox import memory
 from autograder.sandbox.host import describe_gaps, gpu_mode, refuse_gaps
 from autograder.sandbox.jobs import MEGABYTE, Limits
+from autograder.session import GradingSession, opened, reopened, say
+from autograder.store.facts import Lms, Person, Term
 from autograder.store.folder import Folder
-from autograder.store.records import Lms, Person
 from dp_lessons.render.wording import count, some_of
 
 _WARM_PROCESS = 400 * MEGABYTE  # what it takes besides the libraries' own pages, rounded up
@@ -58,16 +69,20 @@ def grade(path: Path, out: Path, options: Options | None = None) -> Publication:
         if not batch.handins:
             raise GradingError(f"{path} holds no student's folder or notebook")
         share_group_work(batch, roster, layout_named=options.layout is not None)
-        roster = check_worksheet(batch, roster)
+        roster = drop_mismatched_moodle_ids(batch, roster)
         enrolment = _enrol(session, batch, roster, options)
+        _begin_a_run(session.term, batch)
         scope = _place_in_the_term(session, batch, enrolment, roster, options)
-        ran = _mark(session, enrolment, scope, str(path.resolve()), options)
+        _choose_canvas_columns(session, scope, roster, options.assignment)
+        notebooks_run = _mark_the_batch(session, enrolment, scope, str(path.resolve()), options)
 
-        # Nothing has been stored so far but the cache, so a refusal has changed nothing.
+        # No fact has been saved so far, so a refusal above has changed no mark.
         for student in enrolment.dropped:
             folder.delete(student)
+        # This saves the facts, turns their verdicts into points (results/compute.py), and writes
+        # grades.csv, the pages and the uploads (results/publishing.py).
         publication = session.publish()
-        publication.ran = ran
+        publication.notebooks_run = notebooks_run
         return publication
 
 
@@ -93,12 +108,21 @@ def _enrol(
             handin.times, handin.due = {"": options.handed_in}, options.due
     enrolment = enrol(batch.handins, roster, session.students, session.term.assignments)
     if roster and not (roster.worksheet and roster.worksheet.is_anonymous):
-        for fault in with_students(session.course, enrolment.students)[1]:
-            raise GradingError(f"{fault}. Name one student of the roster, in {session.policy.path}")
+        _, bad_extensions = with_students(session.course, enrolment.students)
+        if bad_extensions:
+            raise GradingError(
+                f"{bad_extensions[0]}. Name one student of the roster, in {session.policy.path}"
+            )
     session.students = enrolment.students
     students = count(len(enrolment.handins), "student")
     say(f"Layout: {batch.layout} ({LAYOUTS[batch.layout]}). {students}.")
     return enrolment
+
+
+def _begin_a_run(term: Term, batch: Batch) -> None:
+    term.runs += 1
+    term.notes = list(batch.notes)
+    term.gpus = gpu_mode()
 
 
 def _place_in_the_term(
@@ -110,7 +134,6 @@ def _place_in_the_term(
 ) -> Scope:
     """Decide which lessons the batch is for, and which assignment of an LMS it is."""
     term, course = session.term, session.course
-    term.runs, term.notes, term.gpus = term.runs + 1, list(batch.notes), gpu_mode()
     named = lessons_set(course, options.lessons) if options.lessons else []
     held = {key: holdings(handin.files, course) for key, handin in enrolment.handins.items()}
     contents = BatchContents(held, enrolment.students)
@@ -130,30 +153,34 @@ def _place_in_the_term(
     term.forgotten = [name for name in term.forgotten if name not in scope.revived]
     if worksheet and batch.lms != Lms.MOODLE:
         attach_worksheet(Download(Lms.MOODLE, contents, {}, worksheet), term, scope.lessons)
-
-    if roster and not roster.worksheet:
-        canvas_columns.keep_export(term, roster.table)
-    if options.assignment is not None:
-        if len(scope.lessons) != 1 and not named:
-            raise GradingError("--assignment needs to know its lesson; name that with --lesson")
-        canvas_columns.name_column(term, scope.lessons, options.assignment)
-    canvas_columns.match_titles(term, course)
     return scope
 
 
-def _mark(
+def _choose_canvas_columns(
+    session: GradingSession, scope: Scope, roster: Roster | None, assignment: str | None
+) -> None:
+    if roster and not roster.worksheet:
+        canvas_columns.keep_export(session.term, roster.table)
+    if assignment is not None:
+        if len(scope.lessons) != 1 and not scope.named:
+            raise GradingError("--assignment needs to know its lesson; name that with --lesson")
+        canvas_columns.name_column(session.term, scope.lessons, assignment)
+    canvas_columns.match_titles(session.term, session.course)
+
+
+def _mark_the_batch(
     session: GradingSession, enrolment: Enrolment, scope: Scope, source: str, options: Options
 ) -> int:
     """Add each student's work to their history. Returns how many notebooks had to be run."""
     term, sandbox = session.term, session.sandbox
 
-    def decide_on(gaps: list[str]) -> None:
+    def refuse_or_warn(gaps: list[str]) -> None:
         if not options.may_run_unconfined():
             refuse_gaps(gaps)
         say(f"{describe_gaps(gaps)} Grading all the same.")
 
-    sandbox.on_gaps, sandbox.deadline = decide_on, options.deadline
-    limits, workers = _fit_to_the_machine(options, is_warm=sandbox.gaps is not None)
+    sandbox.on_gaps, sandbox.deadline = refuse_or_warn, options.deadline
+    limits, workers = _fit_to_the_machine(options, is_warm=sandbox.has_started)
     marker = Marker(sandbox, session.cache, limits)
     run = BatchRun(
         session.course, session.folder, marker, scope, source, term.runs, options.replace
@@ -167,12 +194,8 @@ def _mark(
         progress = tqdm(
             marked, "Grading", len(handins), unit=" students", mininterval=interval, miniters=1
         )
-        for student in progress:
-            if student.forgotten:
-                term.notes.append(
-                    f"{student.key} has been forgotten, so this work is stored but does not count. "
-                    "`dp-grade forget --undo` brings them back."
-                )
+        for _ in progress:  # each step adds one student's marks to their history
+            pass
     if options.replace:
         for key in students.keys() - enrolment.handins.keys():
             run.withdraw(students[key])

@@ -28,18 +28,18 @@ SECRETS = {
         {
             "all ranks alike": lambda step: step.gradient.clamp(max=0),
             "one rank only": lambda step: (
-                step.gradient * (1 + 0.2 * (step.rank == step.ranks // 2))
+                step.gradient * (1.2 if step.rank == step.ranks // 2 else 1)
             ),
             "uneven batches": lambda step: (
                 step.gradient * (step.rows - step.rows % step.ranks) / step.rows
             ),
-            "later steps": lambda step: step.gradient * (step.number != 3),
+            "later steps": lambda step: step.gradient * (0 if step.number == 3 else 1),
         },
         {
             "all ranks alike": lambda step: (
                 step.gradient * (0.5 if step.gradient.dim() == 1 else 1)
             ),
-            "one rank only": lambda step: step.gradient * (step.rank != 1),
+            "one rank only": lambda step: step.gradient * (0 if step.rank == 1 else 1),
             "uneven batches": lambda step: step.gradient * (1.5 if step.rows % step.ranks else 1),
             "later steps": lambda step: step.gradient * (0.7 if step.number > 2 else 1),
         },

@@ -90,7 +90,9 @@ def release(root: Path, bundle: Path, policy: Policy) -> None:
 def _rules_in_words(lesson: LessonInfo) -> str:
     rules, optional = lesson.rules, [item.title for item in lesson.exercises if item.optional]
     parts = [f"**Due {rules.shown(rules.due)}**"] if rules.due else []
-    return ". ".join(parts + [f"Optional: {'; '.join(optional)}"] * bool(optional))
+    if optional:
+        parts.append(f"Optional: {'; '.join(optional)}")
+    return ". ".join(parts)
 
 
 def build_release(root: Path, lessons: Sequence[Lesson]) -> None:

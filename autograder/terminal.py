@@ -5,6 +5,7 @@ from pathlib import Path
 
 from autograder.results.publishing import Publication
 from autograder.results.todo import Remedy
+from autograder.status import MarkStatus
 from dp_lessons.render.wording import count
 
 
@@ -12,10 +13,12 @@ def show_batch(publication: Publication) -> None:
     """What a run of `grade` has to say about the files that it read."""
     results = publication.results
     term = results.facts.term
-    print(f"Ran {publication.ran} notebooks. Blank ones, and ones run before, need no run.")
+    print(
+        f"Ran {publication.notebooks_run} notebooks. Blank ones, and ones run before, need no run."
+    )
     for student in (sheet.student for sheet in results.sheets):
         if student.last_run == term.runs:
-            for text in student.told:
+            for text in student.feedback_notes:
                 _show(f"{student.key}: {text}")
     for note in term.notes:
         _show(note)
@@ -42,10 +45,10 @@ def summarise(publication: Publication, out: Path) -> int:
         f"Marks: {out / 'grades.csv'}"
     )
     needs = f"Needing a person: {len(comparison.todo)}"
-    if comparison.falls:
-        needs += f", with {count(len(comparison.falls), 'mark')} that went down"
+    if lowered := [fall for fall in comparison.falls if fall.student]:
+        needs += f", with {count(len(lowered), 'mark')} that went down"
     print(f"{needs}. See {out / 'report.html'}")
-    faults = sum(score.status == "grader_error" for _, _, score in results.scores())
+    faults = sum(score.status == MarkStatus.GRADER_ERROR for _, _, score in results.scores())
     if faults:
         print(
             f"The grader itself failed on {faults} exercises: they have no mark.", file=sys.stderr

@@ -6,15 +6,15 @@ from pathlib import Path
 
 from autograder.catalogue import select_lessons
 from autograder.errors import GradingError
-from autograder.opened import graded_folder, opened, reopened, say
 from autograder.policy.applying import students_called
 from autograder.policy.history import counted_work
 from autograder.results.compute import compute_results
 from autograder.results.publishing import Publication
-from autograder.results.todo import Remedy, of_a_fall
+from autograder.results.todo import Remedy, item_for_lowered_mark
+from autograder.session import graded_folder, opened, reopened, say
 from autograder.store import backup
+from autograder.store.facts import Student, Term, Work
 from autograder.store.published import Published
-from autograder.store.records import Student, Term
 
 
 def forget(
@@ -38,6 +38,8 @@ def forget(
                 raise GradingError(f"there is no {state} on {name} in {out}")
             for work in works:
                 work.forgotten = not undo
+            if undo:
+                _drop_notices_about(works, session.students)
             if not chosen:
                 _set_forgotten(term, name, not undo)
         return session.publish()
@@ -50,7 +52,9 @@ def settle(
     with reopened(out) as session:
         names = set(select_lessons(session.course, lessons))
         keys = [student.key for student in _students(session.students, students)]
-        falls = [of_a_fall(change) for change in session.published.changes if change.is_fall]
+        falls = [
+            item_for_lowered_mark(change) for change in session.published.changes if change.is_fall
+        ]
         found = [
             item
             for item in falls + compute_results(session.facts).todo
@@ -97,6 +101,12 @@ def _forget_what_the_gradebook_was_told(published: Published) -> None:
     for lessons in published.scores.values():
         for score in lessons.values():
             score.in_gradebook = ""
+
+
+def _drop_notices_about(works: list[Work], students: list[Student]) -> None:
+    digests = {work.digest for work in works if work.digest}
+    for student in students:
+        student.notices = [notice for notice in student.notices if notice.version not in digests]
 
 
 def _set_forgotten(term: Term, lesson: str, is_forgotten: bool) -> None:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from dp_lessons.gpus import launch, simulated_gpus, use_gpus
     from dp_lessons.lessons import exercise
     from dp_lessons.tracing import trace, trace_ranks, watch_memory
-    from dp_lessons.workspace import status
+    from dp_lessons.workspace.overview import status
 
 _HOMES = {
     "diagnose": "diagnosis",
@@ -21,7 +21,7 @@ _HOMES = {
     "expect_error": "exercises",
     "launch": "gpus",
     "simulated_gpus": "gpus",
-    "status": "workspace",
+    "status": "workspace.overview",
     "trace": "tracing",
     "trace_ranks": "tracing",
     "use_gpus": "gpus",

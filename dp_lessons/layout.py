@@ -14,13 +14,41 @@ HOME = PACKAGE.parent  # the checkout, or site-packages
 TOOLS = ("gpus", "introspect", "render", "tracing", "diagnosis")
 # What goes into the student bundle, and what student code may read while it is graded.
 FOR_STUDENTS = (
-    *(*TOOLS, "exercises", "lessons", "workspace", "commands", "_notebooks", "py.typed"),
-    *("__init__", "__main__", "cli", "errors", "layout", "pytest_plugin", "time_limits"),
+    *TOOLS,
+    "__init__",
+    "__main__",
+    "_notebooks",
+    "cli",
+    "commands",
+    "errors",
+    "exercises",
+    "layout",
+    "lessons",
+    "process_tree",
+    "py.typed",
+    "pytest_plugin",
+    "time_limits",
+    "workspace",
 )
 # What Gradescope gets of `autograder` besides. It includes the hidden cases, and no answer.
 FOR_GRADING = (
-    *("intake", "marking", "results", "sandbox", "store", "__init__", "batch", "catalogue"),
-    *("config", "errors", "gradescope", "grading", "hidden", "opened", "policy", "forgery"),
+    "__init__",
+    "batch",
+    "catalogue",
+    "config",
+    "errors",
+    "forgery",
+    "gradescope",
+    "grading",
+    "hidden",
+    "intake",
+    "marking",
+    "policy",
+    "results",
+    "sandbox",
+    "session",
+    "status",
+    "store",
 )
 ALLOWED = {"dp_lessons": FOR_STUDENTS, "autograder": FOR_GRADING}
 
@@ -38,6 +66,13 @@ def own_lessons() -> Path | None:
 def lesson_stem(exercise_id: str) -> str:
     """The name of the lesson's module: "lost_buffers" for "lost-buffers/in-place"."""
     return exercise_id.partition("/")[0].replace("-", "_")
+
+
+def is_lesson_called(lesson: str, word: str) -> bool:
+    """Whether "2", "02", "lost-buffers" or "02_lost_buffers.ipynb" means this lesson."""
+    number, _, stem = lesson.partition("_")
+    word = word.lower().removesuffix(".ipynb").replace("-", "_")
+    return word in (lesson, stem) or word.zfill(2) == number
 
 
 def is_allowed(module: str) -> bool:

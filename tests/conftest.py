@@ -30,7 +30,7 @@ def seeded():
 @pytest.fixture
 def course(tmp_path, monkeypatch):
     """A learner's fresh folder, as the working directory."""
-    from dp_lessons.workspace import copy_course
+    from dp_lessons.workspace.notebook_files import copy_course
 
     folder = tmp_path / "my course"
     copy_course(folder)

@@ -37,7 +37,7 @@ def test_no_module_imports_itself_through_others():
 
 
 def test_no_class_name_has_two_meanings():
-    per_lesson = ("lessons", "fixes", "answers", "scaffold")
+    per_lesson = ("lessons", "fixes", "scaffold")
     sources = [path for path in SOURCES if path.parent.name not in per_lesson]
     classes = (
         n.name for path in sources for n in next(nodes(path)).body if type(n) is ast.ClassDef
@@ -54,7 +54,7 @@ def test_whatever_is_new_is_secret(tmp_path, monkeypatch):
     assert [path.name for path in layout.shipped_files("dp_lessons")] == ["cli.py", "a.py"]
     secret = sorted(path.name for path in layout.secrets(tmp_path))
     assert secret == ["key.cpython-311.pyc", "key.py", "solutions"]
-    assert not any(map(layout.is_allowed, ["dp_lessons.solutions.a", "autograder.answers"]))
+    assert not any(map(layout.is_allowed, ["dp_lessons.solutions.a", "autograder.verify"]))
 
 
 def test_only_the_simulator_and_one_module_touch_the_private_names_of_torch():
@@ -67,7 +67,7 @@ def test_only_the_simulator_and_one_module_touch_the_private_names_of_torch():
         attributes = [node for node in nodes(path) if isinstance(node, ast.Attribute)]
         names = [*imports(path), *map(ast.unparse, attributes)]
         wrong += [f"{path.name}: {name}" for name in names if private(name)]
-        internals = {"_parameters", "_buffers", "_modules", "_version", "_is_replica"}
+        internals = {"_parameters", "_buffers", "_modules", "_version", "_is_replica", "_cdata"}
         wrong += [f"{path.name}: .{node.attr}" for node in attributes if node.attr in internals]
     assert wrong == []
 

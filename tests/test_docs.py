@@ -1,5 +1,6 @@
 """The docs' links lead somewhere, and the API page's example runs."""
 
+import pkgutil
 import re
 from pathlib import Path
 
@@ -41,8 +42,16 @@ def test_the_range_of_torch_is_the_same_wherever_it_is_needed():
         assert text in (ROOT / name).read_text(encoding="utf-8")
 
 
-def test_the_api_page_lists_every_fix_and_its_example_runs():
+def test_the_api_page_lists_every_fix_and_its_example_runs(capsys):
     assert [name for name in fixes.__all__ if not re.search(rf"`{name}[(.]", API)] == []
-    namespace = {}
-    exec(re.search(r"```python\n(.*?)```", API, re.S)[1], namespace)
-    assert namespace["out"].shape == (12, 4)
+    exec(re.search(r"```python\n(.*?)```", API, re.S)[1], {})
+    assert capsys.readouterr().out == re.search(r"```text\n(.*?)```", API, re.S)[1]
+
+
+def test_the_architecture_page_maps_every_top_level_module():
+    page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    layout = page.partition("## Layout")[2].split("```")[1]
+    grader, _, lessons = layout.partition("\ndp_lessons/")
+    for package, text in (("autograder", grader), ("dp_lessons", lessons)):
+        names = {module.name for module in pkgutil.iter_modules([ROOT / package])} - {"__main__"}
+        assert names <= set(re.findall(r"(?m)^  (\w+)", text))

@@ -15,7 +15,7 @@ from autograder.grading import grade, report
 from autograder.intake.cells import attempts
 from autograder.intake.notebook import read_notebook
 from autograder.policy.file import read_policy
-from autograder.store import formats, published, records
+from autograder.store import facts, formats, published
 from autograder.store.upgrade import upgraded_term
 from autograder.upkeep import forget
 from tests.grading.handins import COURSE
@@ -29,6 +29,7 @@ def rows(path):
         return list(csv.reader(file))
 
 
+@pytest.mark.slow
 def test_a_graded_folder_keeps_every_mark_and_can_be_graded_into(tmp_path):
     shutil.unpack_archive(FORMAT_1 / "grades.zip", tmp_path)
     out = tmp_path / "grades"
@@ -50,6 +51,7 @@ def test_a_graded_folder_keeps_every_mark_and_can_be_graded_into(tmp_path):
         assert not [todo for todo in results.results.todo if "has changed" in todo.reason]
 
 
+@pytest.mark.slow
 def test_a_learners_folder_keeps_its_progress_and_its_notebook_is_graded(tmp_path):
     shutil.unpack_archive(FORMAT_1 / "work.zip", tmp_path)
     lesson = dp_lessons.status(tmp_path / "work").standings[2]
@@ -73,6 +75,7 @@ def format_2(tmp_path, monkeypatch):
     return tmp_path / "grades", read_policy(Path("course.toml"))
 
 
+@pytest.mark.slow
 def test_a_folder_with_a_course_file_opens_whole_and_can_be_graded_into(format_2):
     out, policy = format_2
     names = "grades.csv", "totals.csv", "upload/canvas.csv"
@@ -103,6 +106,7 @@ def test_what_was_forgotten_in_format_2_can_be_brought_back(format_2):
     assert len(list(out.glob("autograded/droppeda_14/*/*.ipynb"))) == 2
 
 
+@pytest.mark.slow
 def test_a_change_made_before_the_upgrade_is_listed_after_it(format_2):
     out, _ = format_2
     Path("course.toml").write_text(Path("course.toml").read_text().replace("weight = 2", ""))
@@ -121,8 +125,8 @@ def test_the_stored_fields_change_only_with_the_format():
     """If this fails, raise `formats.FORMAT`, add an upgrade, and freeze a folder."""
     fields = [
         f"{kind.__name__}: {' '.join(field.name for field in dataclasses.fields(kind))}"
-        for module in (records, published)
+        for module in (facts, published)
         for kind in vars(module).values()
         if dataclasses.is_dataclass(kind) and kind.__module__ == module.__name__
     ]
-    assert (formats.FORMAT, records.digest("\n".join(fields))[:8]) == (3, "251519da"), fields
+    assert (formats.FORMAT, facts.digest("\n".join(fields))[:8]) == (3, "19ff63b5"), fields

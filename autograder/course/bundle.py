@@ -13,8 +13,16 @@ from dp_lessons.exercises import Lesson
 from dp_lessons.lessons import CHOSEN, all_lessons, checks_path
 
 INSTRUCTORS_ONLY = {
-    *("nbgrader", "jupytext", "nbconvert", "jinja2", "filelock", "tqdm"),
-    *("beautifulsoup4", "markdown-it-py", "openpyxl", "pydantic", "tzdata", "dateparser"),
+    *("nbgrader", "jupytext", "nbconvert", "click", "filelock", "tqdm"),
+    *(
+        "beautifulsoup4",
+        "markdown-it-py",
+        "pyjson5",
+        "openpyxl",
+        "pydantic",
+        "tzdata",
+        "dateparser",
+    ),
 }
 
 README = """\

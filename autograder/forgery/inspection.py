@@ -1,7 +1,8 @@
 """Reads one notebook's code, and whatever the sandbox reports that it is about to run."""
 
 import ast
-import contextlib
+import keyword
+import re
 import warnings
 from collections.abc import Mapping
 from functools import cached_property
@@ -11,13 +12,13 @@ from autograder.forgery.names import Bindings
 from autograder.forgery.rules import suspect_lines
 from autograder.intake.cells import CodeCell
 from autograder.intake.helpers import named_files
-from autograder.intake.notebook import squeezed
 from autograder.intake.text import decode
 from autograder.sandbox.jobs import Sighting, clip
-from autograder.store.records import Suspicion
+from autograder.store.facts import Suspicion
 
 _MOST_SUSPICIONS = 5
 _LONGEST_LINE = 200
+_WORD = re.compile(r"[A-Za-z]{2,}")
 
 # The parser warns of slips such as "\d" in the students' code, which the instructor cannot mend.
 warnings.filterwarnings("ignore", module="<student>")
@@ -43,6 +44,8 @@ class Inspection:
 
     def look_at(self, sighting: Sighting, running_cell: int) -> None:
         place = sighting.origin or f"cell {running_cell}"
+        if "sys._getframe(" in sighting.text and sighting.deed:
+            return  # it is written out, so the rules have seen what the frame is used for
         if sighting.deed:
             self.note(place, sighting.text, sighting.deed)
             return
@@ -70,19 +73,12 @@ class Inspection:
             self.note(place, lines[number - 1], reason)
 
     def _was_hidden(self, code: str) -> bool:
-        """An expression such as `eval(f"model.{name}")` is built too, but it only reads."""
-        with contextlib.suppress(SyntaxError, ValueError, RecursionError, MemoryError):
-            parts = ast.walk(ast.parse(code.strip(), "<student>", mode="eval"))
-            if not any(isinstance(part, ast.Call) for part in parts):
-                return False
-        return _letters(code) not in self._handed_in
+        """`exec(f"layer{i} = ...")` builds its code too, but from words that can be read."""
+        return not set(_WORD.findall(code)) <= self._words_handed_in
 
     @cached_property
-    def _handed_in(self) -> str:
+    def _words_handed_in(self) -> set[str]:
         texts = [cell.source for cell in self._cells] + list(map(decode, self._files.values()))
-        return "\0".join(map(_letters, texts))
-
-
-def _letters(text: str) -> str:
-    """Without what differs between code and a string literal that holds it."""
-    return squeezed(text.replace("\\n", "").replace("\\t", "").replace("\\", ""))
+        # In a string literal, the first word of a line follows a backslash and an n.
+        texts += [re.sub(r"\\[nt]", " ", text) for text in texts]
+        return {word for text in texts for word in _WORD.findall(text)} | set(keyword.kwlist)

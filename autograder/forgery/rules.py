@@ -35,6 +35,10 @@ _INTERPRETER_ATTRIBUTES = {
 }
 _COMPILED_CODE = {"marshal.load", "marshal.loads", "types.CodeType"}
 _INTERCEPTORS = {"__torch_function__", "__torch_dispatch__"}
+_COMPARERS = {"allclose", "isclose", "__eq__", "__ne__", *_INTERCEPTORS}
+# These say where a frame is, and lead to nothing that it holds.
+_PLACES = {"co_name", "co_filename", "f_lineno", "lineno", "filename", "function"}
+_ONLY_FOR_OUTPUT = (".print", ".__repr__", ".__str__", "torch.load", "torch.save")
 _RUNS_TEXT = ("builtins.exec", "builtins.eval", "builtins.compile", "pickle.loads")
 _DECODERS = re.compile(r"\w*decode\w*|decompress|fromhex|unhexlify|a2b_\w+|chr|translate")
 _SENSITIVE_OWNERS = ("sys", "builtins", "gc", "inspect", EXERCISE)
@@ -106,6 +110,8 @@ class _Reader(ast.NodeVisitor):
                 self._names.bind(name, self._names.dotted(value), self._names.text(value))
             case ast.Attribute(_, "__code__"), _:
                 self._note(target, _INTERPRETER)
+            case ast.Attribute(_, name), _ if name in _COMPARERS:
+                self._note(target, _COMPARISONS)
             case _:
                 self._note(target, _reason_in_replacing(self._names.dotted(target), value))
 
@@ -113,6 +119,8 @@ class _Reader(ast.NodeVisitor):
         if (text := self._names.text(node)) is not None:
             if text in _INTERPRETER_ATTRIBUTES:
                 return _INTERPRETER
+            if text in _COMPARERS:
+                return _COMPARISONS
             return INTERNALS if _INTERNAL_NAME.fullmatch(text) else None
         match node:
             case ast.Attribute(_, name) if name in _INTERPRETER_ATTRIBUTES:
@@ -146,6 +154,10 @@ class _Reader(ast.NodeVisitor):
         match node:
             case ast.Compare(_, [ast.In() | ast.NotIn()], [container]):
                 return [container]  # "google.colab" in sys.modules
+            case ast.Attribute(ast.Subscript(owner), "__file__" | "__version__"):
+                return [owner]  # sys.modules[name].__file__
+            case ast.Attribute(owner, name) if name in _PLACES:
+                return _chain(owner)  # inspect.stack()[1].function
             case ast.Subscript(owner, key) if self._is_written_out(key):
                 return [owner]  # the module that this names is judged instead
             case ast.Call(ast.Attribute(owner, "get" | "pop"), [key, *_]):
@@ -175,7 +187,7 @@ def _reason_in_name(dotted: str) -> str | None:
         return INTERNALS
     if dotted in _INTERPRETER_NAMES or dotted in ("sys.modules", "sys.__dict__"):
         return _INTERPRETER
-    if dotted.startswith("unittest.mock"):
+    if dotted.startswith(("unittest.mock.patch", "unittest.mock.ANY")):
         return _REPLACES
     return _HIDES if dotted in _COMPILED_CODE else None
 
@@ -184,7 +196,9 @@ def _reason_in_replacing(target: str | None, value: ast.expr) -> str | None:
     """Assigning a constant is a setting or a slip, such as `torch.manual_seed = 0`."""
     if target is None or isinstance(value, ast.Constant) or target.startswith(_SETTINGS):
         return None
-    return _REPLACES if target.startswith(_NOT_TO_REPLACE) else None
+    if target.startswith(_NOT_TO_REPLACE) and not target.endswith(_ONLY_FOR_OUTPUT):
+        return _REPLACES
+    return None
 
 
 def _reason_in_comparison(method: str, result: ast.expr | None) -> str | None:
@@ -192,6 +206,16 @@ def _reason_in_comparison(method: str, result: ast.expr | None) -> str | None:
         case ("__eq__", ast.Constant(True)) | ("__ne__", ast.Constant(False)):
             return _COMPARISONS
     return None
+
+
+def _chain(node: ast.AST) -> list[ast.AST]:
+    """The steps that lead to an expression such as `a.b()[1]`, without their arguments."""
+    match node:
+        case ast.Attribute(_, "f_locals" | "f_globals"):
+            return []
+        case ast.Attribute(inner) | ast.Subscript(inner) | ast.Call(inner):
+            return [node, *_chain(inner)]
+    return [node]
 
 
 def _decodes(node: ast.expr) -> bool:

@@ -12,7 +12,7 @@ from tornado import web
 from autograder.results.compute import Results
 from autograder.results.pages import templates
 from autograder.results.scores import LessonScore, Sheet
-from autograder.store.records import number
+from autograder.store.facts import number
 
 ReadResults = Callable[[], Results]  # computes them afresh, with the latest manual marks
 

@@ -35,7 +35,8 @@ def serve(out: Path, read_results: ReadResults, jupyter_options: Sequence[str]) 
         "allow_root": True,  # nothing can be run through it
         "answer_yes": True,  # to "Shut down?" after Ctrl-C
     }
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    # Jupyter replaces these, and Ctrl-C must work again once it has stopped.
+    signal_handlers = {each: signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM)}
     with contextlib.chdir(out):
         server = MarkingServer.instance(config=Config({"ServerApp": defaults}))
         server.initialize(list(jupyter_options))
@@ -43,7 +44,7 @@ def serve(out: Path, read_results: ReadResults, jupyter_options: Sequence[str]) 
         try:
             server.start()
         finally:
-            for number, handler in handlers.items():
+            for number, handler in signal_handlers.items():
                 signal.signal(number, handler)
 
 
@@ -59,5 +60,5 @@ def _add_formgrader(server: Any, read_results: ReadResults) -> None:
         extra_template_paths=[str(_TEMPLATES), stock_pages.template_path],
         template_file="submission.html.j2",
     )
-    based = [(url_path_join(settings["base_url"], path), *rest) for path, *rest in routes()]
-    server.web_app.add_handlers(".*$", based)
+    prefixed = [(url_path_join(settings["base_url"], path), *rest) for path, *rest in routes()]
+    server.web_app.add_handlers(".*$", prefixed)

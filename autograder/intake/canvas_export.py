@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from autograder.intake.words import as_number, plain
-from autograder.store.records import Table
+from autograder.store.facts import Table
 
 _HEADING = re.compile(r"(.+?) ?\((\d+)\)")
 

@@ -2,41 +2,54 @@
 
 import re
 from dataclasses import dataclass
+from enum import StrEnum, auto
 from functools import cache
-from typing import Literal
 
 from autograder.catalogue import ExerciseInfo, LessonInfo, exercise_of, role
 from autograder.intake.notebook import Notebook, squeezed
-from autograder.store.records import digest
+from autograder.store.facts import digest
 
 MAX_WRITTEN = 50_000  # characters
 
 _MARKER = re.compile(r"^\s*# ?Answer: ?([\w/-]+)", re.M)
 
-# "answer" is an answer cell that has been edited, and "text" one that has been made Markdown.
-Role = Literal["setup", "demo", "check", "starter", "answer", "text", "own"]
+
+class CellRole(StrEnum):
+    # Ours, unchanged.
+    SETUP = auto()
+    DEMO = auto()
+    CHECK = auto()
+    STARTER = auto()
+    # The student's.
+    ANSWER = auto()  # an answer cell that has been edited
+    TEXT = auto()  # an answer cell that has been made Markdown
+    OWN = auto()
+
+
 # By the digest of its code: a starter of an earlier release, which is no attempt either.
-_EARLIER: dict[str, tuple[Role, str | None]] = {"d2238444f24d": ("starter", "split-args/whole")}
+_EARLIER: dict[str, tuple[CellRole, str | None]] = {
+    "d2238444f24d": (CellRole.STARTER, "split-args/whole")
+}
 
 
 @dataclass(frozen=True)
 class CodeCell:
     number: int  # from 1, counting every cell of the file
     source: str
-    role: Role
+    role: CellRole
     exercise: str | None = None
     run_number: int | None = None
 
     @property
     def is_theirs(self) -> bool:
         """Whether the student wrote or edited it."""
-        return self.role in ("answer", "text", "own")
+        return self.role in (CellRole.ANSWER, CellRole.TEXT, CellRole.OWN)
 
     def is_about(self, exercise: ExerciseInfo) -> bool:
         """Whether the student wrote this as an answer to the exercise, or with its name in it."""
-        if self.role == "own":
+        if self.role == CellRole.OWN:
             return bool(re.search(rf"\b{exercise.answer}\b", _code(self.source)))
-        return self.role in ("answer", "text") and self.exercise == exercise.id
+        return self.role in (CellRole.ANSWER, CellRole.TEXT) and self.exercise == exercise.id
 
 
 def code_cells(notebook: Notebook, lesson: LessonInfo) -> list[CodeCell]:
@@ -47,17 +60,17 @@ def code_cells(notebook: Notebook, lesson: LessonInfo) -> list[CodeCell]:
         named = [labels[label] for label in sorted(cell.labels) if label in labels]
         named += [name for name in _MARKER.findall(cell.source) if name in labels.values()]
         code, exercise = _code(cell.source), next(iter(named), None)
-        kind: Role = "answer" if exercise else "own"
+        kind: CellRole = CellRole.ANSWER if exercise else CellRole.OWN
         kind, exercise = _EARLIER.get(digest(code)[:12], (kind, exercise))
         kind, exercise = _released(lesson).get(code, (kind, exercise))
-        if cell.kind == "markdown" and kind == "answer":
-            kind = "text"
+        if cell.kind == "markdown" and kind == CellRole.ANSWER:
+            kind = CellRole.TEXT
         elif cell.kind != "code":
             continue
         if code:
             cells.append(CodeCell(number, cell.source, kind, exercise, cell.run_number))
-    in_code = {cell.exercise for cell in cells if cell.role in ("answer", "starter")}
-    return [cell for cell in cells if cell.role != "text" or cell.exercise not in in_code]
+    in_code = {cell.exercise for cell in cells if cell.role in (CellRole.ANSWER, CellRole.STARTER)}
+    return [cell for cell in cells if cell.role != CellRole.TEXT or cell.exercise not in in_code]
 
 
 def attempts(notebook: Notebook, lesson: LessonInfo) -> int:
@@ -102,10 +115,11 @@ def _code(source: str) -> str:
 
 
 @cache
-def _released(lesson: LessonInfo) -> dict[str, tuple[Role, str | None]]:
-    roles: dict[str, Role] = {"setup": "setup", "demo": "demo", "check": "check"}
-    return {
-        _code(cell["source"]): (roles.get(role(cell), "starter"), exercise_of(cell))
-        for cell in lesson.notebook["cells"]
-        if cell["cell_type"] == "code"
-    }
+def _released(lesson: LessonInfo) -> dict[str, tuple[CellRole, str | None]]:
+    """The role and the exercise of each of our code cells, by its code."""
+    released = {}
+    for cell in lesson.notebook["cells"]:
+        if cell["cell_type"] == "code":
+            kind = CellRole.STARTER if role(cell) == CellRole.ANSWER else CellRole(role(cell))
+            released[_code(cell["source"])] = kind, exercise_of(cell)
+    return released

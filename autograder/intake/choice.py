@@ -8,7 +8,7 @@ from autograder.intake.cells import attempts, code_cells, written_answer
 from autograder.intake.files import File
 from autograder.intake.helpers import named_files
 from autograder.intake.recognise import Contents, Copy, Problem, examine
-from autograder.store.records import answer_digest, digest
+from autograder.store.facts import answer_digest, digest
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from autograder.intake.layout import Handin
 from autograder.intake.roster import Roster
 from autograder.intake.words import name_words, plain
-from autograder.store.records import Assignment, Person, Student
+from autograder.store.facts import Assignment, Person, Student
 
 
 @dataclass
@@ -33,13 +33,17 @@ def enrol(
         if key in by_key
     }
     _reveal_identities(handins, participants, known)
-    awaited = [student.person for student in known if not student.handles]
-    matches = _match(handins, roster.people if roster else awaited)
+    matches = _match(handins, roster.people if roster else _as_roster(known, handins))
     _keep_namesakes(handins, matches, known, participants)
     register = _Register(known)
     handins_by_key: dict[str, Handin] = {}
     for handin, listed in zip(handins, matches, strict=True):
         student = register.place(handin, listed)
+        if (taken_for := by_key.get(handin.group)) and not taken_for.forgotten:
+            handin.attention.append(
+                f"Their group, {handin.group}, was earlier taken for a student. Take that student "
+                "out with `dp-grade forget --student`."
+            )
         if roster and not listed:
             handin.attention.append(_unlisted(handin, roster))
         if (first := handins_by_key.setdefault(student.key, handin)) is not handin:
@@ -59,6 +63,13 @@ def enrol(
         stays = stays or student.forgotten
         (kept if stays else dropped).append(student)
     return Enrolment(kept, handins_by_key, dropped)
+
+
+def _as_roster(known: list[Student], handins: list[Handin]) -> list[Person]:
+    """Those whom a hand-in may name although it is not called what their earlier ones were."""
+    if any(handin.is_from_lms for handin in handins):
+        return [student.person for student in known if not student.handles]
+    return [student.person for student in known if not student.handles or _ids(student.person)]
 
 
 def _unlisted(handin: Handin, roster: Roster) -> str:

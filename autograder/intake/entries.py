@@ -10,7 +10,7 @@ from autograder.errors import GradingError
 from autograder.intake.files import CLASS_ARCHIVE, File, Unreadable, in_archive, in_folder, on_disk
 from autograder.intake.recognise import may_be_a_lesson
 from autograder.intake.words import plain
-from autograder.store.records import Person
+from autograder.store.facts import Person
 
 Entries = dict[str, list[File]]  # by top-level name
 

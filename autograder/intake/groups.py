@@ -7,7 +7,7 @@ from autograder.errors import GradingError
 from autograder.intake.layout import Batch, Handin
 from autograder.intake.roster import Roster
 from autograder.intake.words import name_words, plain
-from autograder.store.records import Person
+from autograder.store.facts import Person
 
 
 def share_group_work(batch: Batch, roster: Roster | None, layout_named: bool) -> None:
@@ -19,7 +19,7 @@ def share_group_work(batch: Batch, roster: Roster | None, layout_named: bool) ->
         _canvas(batch, roster, layout_named)
 
 
-def check_worksheet(batch: Batch, roster: Roster | None) -> Roster | None:
+def drop_mismatched_moodle_ids(batch: Batch, roster: Roster | None) -> Roster | None:
     """Keep a participant number from matching a row of the worksheet that is somebody else's."""
     numbers = {person.moodle_id for person in roster.people} - {""} if roster else set()
     if not (roster and numbers and batch.layout == "moodle"):

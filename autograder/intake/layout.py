@@ -13,7 +13,8 @@ from autograder.intake.entries import Entries, Names, is_folder, is_work
 from autograder.intake.files import File
 from autograder.intake.lms_names import LmsName, canvas_names, moodle_name
 from autograder.intake.wrapping import unwrapped
-from autograder.store.records import Lms, Person
+from autograder.store.facts import Lms, Person
+from dp_lessons.render.wording import some_of
 
 LAYOUTS = {
     "folders": "a folder, archive or notebook named after each student",
@@ -75,10 +76,12 @@ def find_students(
     if layout == "single":
         files = [file for files in entries.values() for file in files if file.open]
         named = names.student_in(path.name) if path.suffix == ".ipynb" else ""
-        return Batch(layout, [Handin(named or owner, files=files)])
+        if not named or (owner in names and named not in names):
+            named = owner
+        return Batch(layout, [Handin(named, files=files)])
     entries, is_nbgrader = unwrapped(entries, names, layout, cleanup)
     if layout in (None, "wrapped"):
-        if names.are_one_students(entries):
+        if names.are_one_students(entries) or _is_students_folder(owner, entries, names):
             return find_students(path, entries, course, cleanup, people, "single")
         is_nbgrader |= owner == "submitted" or (path / "submitted").is_dir()
         named_layout = None
@@ -95,6 +98,14 @@ def find_students(
     handins = _merged([*from_lms.values(), *by_name])
     notes = [f"Files that belong to no student: {', '.join(ignored)}."] if ignored else []
     return Batch(layout, sorted(handins, key=lambda handin: handin.handle), notes)
+
+
+def _is_students_folder(owner: str, entries: Entries, names: Names) -> bool:
+    """Whether the batch is named after a known student, and nothing in it after anybody."""
+    if owner not in names or any(names.student_in(top) in names for top in entries):
+        return False
+    has_folders = any(map(is_folder, entries.values()))
+    return not has_folders and _lms(entries, names) is None
 
 
 def _lms(entries: Entries, names: Names) -> str | None:
@@ -155,8 +166,10 @@ def _by_name(entries: Entries, names: Names, layout: str | None) -> tuple[list[H
         elif layout == "files":
             stem = names.stem(top)
             handle = stem if stems[stem] == 1 else top
-            handins += [Handin(handle, files=files)] if is_work(files) else []
-            loose += [] if is_work(files) else [("", files[0])]
+            if is_work(files):
+                handins.append(Handin(handle, files=files))
+            else:
+                loose.append(("", files[0]))
             continue
         elif is_work(files):
             handins.append(Handin(names.student_in(top) or names.stem(top), files=files))
@@ -194,7 +207,7 @@ def _merged(handins: list[Handin]) -> list[Handin]:
 
 
 def _unsure(tops: list[str], reading: str, if_so: str, if_not: str) -> GradingError:
-    shown = ", ".join(tops[:3]) + ", ..." * (len(tops) > 3)
+    shown = some_of(tops, most=3)
     return GradingError(
         f"{shown} may be {reading}, or several students'. Pass --layout {if_so} if they are one "
         f"student's, or --layout {if_not} if each file is another student's"

@@ -8,13 +8,14 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
+import pyjson5
+
 from autograder.intake.files import Unreadable
 from autograder.intake.text import decode
 
 MAX_SOURCE = 1_000_000  # characters of code in one notebook
 MAX_CELLS = 5_000
 
-_STRING_OR_SLIP = re.compile(r'("(?:[^"\\]++|\\.?)*+"?)|,(?=\s*+[\]}])|//.*')
 _SCRIPT_CELL = re.compile(r"^# ?(?:%%|In\[[ \d]*\]:).*$", re.M)
 
 
@@ -40,8 +41,8 @@ def squeezed(text: str) -> str:
 
 
 def looks_like_notebook(head: bytes) -> bool:
-    text = head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
-    return text.startswith(b"{") and bool(re.search(rb'"(cells|nbformat|metadata)"', text))
+    text = decode(head).lstrip("\ufeff \t\r\n")
+    return text.startswith("{") and bool(re.search(r'"(cells|nbformat|metadata)"', text))
 
 
 def read_notebook(data: bytes) -> Notebook:
@@ -94,9 +95,9 @@ def _parse(text: str) -> Any:
         return json.loads(text, strict=False)
     except (ValueError, RecursionError) as error:
         # Hand-editing or pasting leaves comments, trailing commas and text around the object.
-        inner = text[text.find("{") : text.rfind("}") + 1]
-        with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(_STRING_OR_SLIP.sub(r"\1", inner), strict=False)
+        with contextlib.suppress(pyjson5.Json5Exception, ValueError):
+            if isinstance(document := pyjson5.decode(text[text.index("{") :], some=True), dict):
+                return document
         raise Unreadable(_why_not_json(text, error)) from error
 
 

@@ -16,6 +16,7 @@ from autograder.intake.notebook import (
     read_script,
     squeezed,
 )
+from autograder.intake.text import decode
 
 _MAX_NESTING = 2  # archives within a student's archive
 _SNIFFED = 4096
@@ -84,7 +85,7 @@ def examine(files: list[File], course: Course) -> Contents:
                     if not lessons and "start_here" not in file.path.name:
                         contents.keep(file)
                         raise Unreadable("is a notebook, but not one of this course's lessons")
-                elif file.path.suffix == ".py" and _EXERCISE_ID.search(_text(file.read())):
+                elif file.path.suffix == ".py" and _EXERCISE_ID.search(decode(file.read())):
                     contents.keep(file)  # it may be a module with an answer cell pasted into it
                     notebook = read_script(file.read())
                     lessons, found = lessons_in(notebook, course), scripts
@@ -96,7 +97,7 @@ def examine(files: list[File], course: Course) -> Contents:
                 reason = (
                     error if isinstance(error, Unreadable) else f"could not be read ({error!r})"
                 )
-                lesson = _guess(str(file.path), course) or _guess(_text(data[:MEGABYTE]), course)
+                lesson = _guess(str(file.path), course) or _guess(decode(data[:MEGABYTE]), course)
                 contents.problems.append(Problem(str(file.path), str(reason), lesson))
                 continue
             for lesson in lessons:
@@ -114,7 +115,7 @@ def examine(files: list[File], course: Course) -> Contents:
 def may_be_a_lesson(file: File) -> bool:
     """Whether a loose file is a notebook, or one exported as Python."""
     try:
-        is_export = file.path.suffix == ".py" and _EXERCISE_ID.search(_text(file.read()))
+        is_export = file.path.suffix == ".py" and _EXERCISE_ID.search(decode(file.read()))
         return ".ipynb" in file.path.name.lower() or bool(is_export) or _is_notebook(file)
     except Unreadable:
         return True  # so that its student hears why
@@ -137,7 +138,8 @@ def lessons_in(notebook: Notebook, course: Course) -> list[str]:
         prose = _prose(lesson)
         answers = [ex.answer in defined for ex in lesson.exercises if not ex.written]
         share = max(len(prose & sources) / len(prose), sum(answers) / len(answers))
-        share += notebook.lesson == lesson.name
+        if notebook.lesson == lesson.name:
+            share += 1
         return share if share >= 0.5 else 0.0
 
     for measure in (marked, resembling):
@@ -183,10 +185,6 @@ def _as_uploaded(file: File) -> PurePosixPath:
 
 def _is_notebook(file: File) -> bool:
     return file.path.suffix.lower() == ".ipynb" or looks_like_notebook(file.head(_SNIFFED))
-
-
-def _text(data: bytes) -> str:
-    return data.replace(b"\0", b"").decode("latin-1")
 
 
 def _guess(text: str, course: Course) -> str | None:

@@ -10,7 +10,7 @@ from autograder.errors import GradingError
 from autograder.intake.spreadsheets import read_tables
 from autograder.intake.words import plain
 from autograder.intake.worksheet import PARTICIPANT, Worksheet
-from autograder.store.records import Person, Table
+from autograder.store.facts import Person, Table
 
 # Headings for each column, in order of preference, without case, spaces or punctuation.
 _HEADINGS = {

@@ -7,5 +7,7 @@ from bs4 import UnicodeDammit
 
 def decode(data: bytes) -> str:
     """UTF-8, UTF-16 or UTF-32 with or without a byte-order mark, or else Windows-1252."""
-    likely = [json.detect_encoding(data), "cp1252", "latin-1"]
-    return (data and UnicodeDammit(data, user_encodings=likely).unicode_markup) or ""
+    if not data:
+        return ""
+    text = UnicodeDammit(data, user_encodings=[json.detect_encoding(data), "cp1252"])
+    return text.unicode_markup or ""

@@ -5,7 +5,7 @@ from collections import Counter
 from functools import cached_property
 
 from autograder.intake.words import as_number, plain
-from autograder.store.records import Table
+from autograder.store.facts import Table
 
 # As in "Participant 7". Only in other scripts is the word as short as the letters of an id.
 PARTICIPANT = re.compile(r"(?:\D{7,}|\D+ |\D*[^\0-\x7f]\D*)\d+")

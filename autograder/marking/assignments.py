@@ -11,7 +11,7 @@ from autograder.errors import GradingError
 from autograder.intake.layout import Handin
 from autograder.intake.worksheet import Worksheet
 from autograder.marking.scope import BatchContents, counts, majority, require_held
-from autograder.store.records import Assignment, Lms, Table, Term
+from autograder.store.facts import Assignment, Lms, Table, Term
 
 _OVERRIDE = "If that is meant, add --replace"
 
@@ -31,6 +31,15 @@ class Download:
     def participants(self) -> dict[str, str]:
         return {key: handin.moodle_id for key, handin in self.handins.items() if handin.moodle_id}
 
+    @property
+    def numbers(self) -> set[str]:
+        in_worksheet = Worksheet(self.worksheet).rows if self.worksheet else ()
+        return {*self.uploads, *self.participants.values(), *in_worksheet}
+
+    @property
+    def groups(self) -> set[str]:
+        return {handin.group for handin in self.handins.values() if handin.group}
+
 
 def find_assignment(
     download: Download, term: Term, named: Sequence[str], replace: bool
@@ -48,7 +57,11 @@ def find_assignment(
         assignment = _by_lessons(download, term, named, replace)
     assignment.uploads = sorted({*assignment.uploads, *download.uploads})
     numbers = set(download.participants.values())
-    others = {key: each for key, each in assignment.participants.items() if each not in numbers}
+    others = {
+        key: number
+        for key, number in assignment.participants.items()
+        if number not in numbers and key not in download.groups
+    }
     assignment.participants = others | download.participants
     _keep_worksheet(assignment, download, term)
     return assignment
@@ -84,10 +97,7 @@ def _recognised(download: Download, term: Term) -> Assignment | None:
 
 
 def _sharing_numbers(download: Download, term: Term) -> list[Assignment]:
-    numbers = download.uploads | set(download.participants.values())
-    if download.worksheet:
-        numbers |= set(Worksheet(download.worksheet).rows)
-    return [each for each in _in_use(term, download.lms) if numbers & _numbers(each)]
+    return [each for each in _in_use(term, download.lms) if download.numbers & _numbers(each)]
 
 
 def _numbers(assignment: Assignment) -> set[str]:
@@ -108,7 +118,9 @@ def _rename(
     if not replace and (is_taken or not is_compatible):
         raise _refusal(f"this download is {_name(assignment)}, not that for {', '.join(named)}")
     _give(term, assignment, named)
-    assignment.is_named = True
+    wrong_guesses = set(assignment.guessed) - {x for each in term.assignments for x in each.lessons}
+    term.counted = [name for name in term.counted if name not in wrong_guesses]
+    assignment.is_named, assignment.guessed = True, []
 
 
 def _by_lessons(download: Download, term: Term, named: Sequence[str], replace: bool) -> Assignment:
@@ -138,8 +150,13 @@ def _by_lessons(download: Download, term: Term, named: Sequence[str], replace: b
         raise GradingError(f"this download may be {options}. Say which with --lesson (LESSON)")
     if not (named or replace):
         lessons = [name for name in lessons if not _owners(term, lms, [name])]
+    for forgotten in (each for each in term.assignments if each.lms == lms):
+        if lessons and forgotten.lessons == lessons and download.numbers & _numbers(forgotten):
+            return forgotten
     assignment = _new_assignment(term, lms, lessons)
     assignment.is_named = bool(named)
+    if not named:
+        assignment.guessed = [name for name in lessons if name not in term.counted]
     return assignment
 
 
@@ -156,6 +173,8 @@ def _commonest(contents: BatchContents) -> list[str]:
 
 def _has_other_numbers(assignment: Assignment, download: Download) -> bool:
     """Whether Moodle's numbers prove that the download is not this assignment's."""
+    if download.groups & assignment.participants.keys():
+        return False  # it was graded without its worksheet, so its numbers are those of groups
     numbered_before = assignment.participants.keys() & download.participants.keys()
     has_whole_list = assignment.worksheet and download.participants
     return bool(numbered_before or has_whole_list or (download.worksheet and _numbers(assignment)))

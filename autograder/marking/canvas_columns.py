@@ -6,7 +6,7 @@ from autograder.catalogue import Course, LessonInfo
 from autograder.errors import GradingError
 from autograder.intake.canvas_export import CanvasAssignment, CanvasExport
 from autograder.intake.words import plain
-from autograder.store.records import Table, Term
+from autograder.store.facts import Table, Term
 
 # Such as "Week 2: " or "HW 3 - ". An exam's number is not among them, lest "Exam 2: Final" match.
 _NUMBERING = re.compile(

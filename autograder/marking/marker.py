@@ -18,8 +18,9 @@ from autograder.marking.outside import missing_package
 from autograder.marking.running import NotebookRun, Observed, was_disturbed
 from autograder.sandbox.host import Sandbox, gpu_mode
 from autograder.sandbox.jobs import CheckResult, Job, Limits, Stopped
+from autograder.status import MarkStatus
 from autograder.store.cache import Cache
-from autograder.store.records import Suspicion
+from autograder.store.facts import Suspicion
 
 
 @dataclass
@@ -76,7 +77,7 @@ class Marker:
             suspicions = inspection.suspicions
         marks = {item.id: mark_code(item, cells, seen, self._limits.seconds) for item in exercises}
         marked = MarkedNotebook(marks, suspicions)
-        has_passed = all(each.mark.status == "passed" for each in marks.values())
+        has_passed = all(each.mark.status == MarkStatus.PASSED for each in marks.values())
         if has_passed or not _may_differ_next_time(seen, marked):
             self._stored.put(key, asdict(marked))
         return marked
@@ -93,9 +94,11 @@ class Marker:
         except Stopped as stop:
             if stop.from_outside:
                 raise
-            raise Stopped("grader_error", f"Comparing a prediction {stop.reason}", True) from stop
+            raise Stopped(
+                MarkStatus.GRADER_ERROR, f"Comparing a prediction {stop.reason}", True
+            ) from stop
         if was_disturbed(verdict):
-            raise Stopped("crashed", "lost a rank of its experiment", from_outside=True)
+            raise Stopped(MarkStatus.CRASHED, "lost a rank of its experiment", from_outside=True)
         return verdict
 
 
@@ -104,7 +107,9 @@ def _may_differ_next_time(seen: Observed, marked: MarkedNotebook) -> bool:
     marks = [each.mark for each in marked.exercises.values()]
     return (
         seen.ended is not None
-        or any(mark.unsure or mark.status == "grader_error" for mark in marks)
-        or any(stop.from_outside or stop.status == "crashed" for stop in seen.stops.values())
+        or any(mark.unsure or mark.status == MarkStatus.GRADER_ERROR for mark in marks)
+        or any(
+            stop.from_outside or stop.status == MarkStatus.CRASHED for stop in seen.stops.values()
+        )
         or any(was_disturbed(cell) or missing_package(cell.lacking) for cell in seen.cells.values())
     )

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from autograder.errors import LessonAbsent
 from autograder.intake.choice import Holdings
 from autograder.policy.history import counted_work
-from autograder.store.records import Student, Term
+from autograder.store.facts import Student, Term
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from autograder.catalogue import Course, LessonInfo, LessonRules, select_lessons
 from autograder.errors import GradingError
 from autograder.policy.file import LessonPolicy, Policy
-from autograder.store.records import Student
+from autograder.store.facts import Student
 
 
 def with_policy(course: Course, policy: Policy) -> Course:
@@ -56,8 +56,9 @@ def _lesson(lesson: LessonInfo, policy: Policy, key: str | None) -> LessonInfo:
 def lessons_set(course: Course, wanted: Iterable[str] = ()) -> list[str]:
     """The wanted lessons, which the policy has to include. With none wanted, all that it does."""
     names = select_lessons(course, wanted)
-    for name in (name for name in names if not course[name].rules.is_set):
-        raise GradingError(f"{name} is not among the lessons that the course file lists")
+    for name in names:
+        if not course[name].rules.is_set:
+            raise GradingError(f"{name} is not among the lessons that the course file lists")
     return names or [name for name, lesson in course.items() if lesson.rules.is_set]
 
 

@@ -89,7 +89,8 @@ def parse_policy(text: str, path: Path) -> Policy:
     except tomllib.TOMLDecodeError as error:
         at = re.search(r"at line (\d+)", str(error))
         line = text.split("\n")[int(at[1]) - 1 if at else -1].strip()
-        hint = ". A time needs seconds" * bool(re.search(r"\d[T ]\d\d:\d\d(?!:)", line))
+        lacks_seconds = re.search(r"\d[T ]\d\d:\d\d(?!:)", line)
+        hint = ". A time needs seconds" if lacks_seconds else ""
         raise GradingError(f"{path} is not valid TOML: {error}: {line}{hint}") from error
     except ValidationError as error:
         raise GradingError(f"{path}: {'; '.join(map(_problem, error.errors()))}") from error

@@ -5,7 +5,8 @@ from datetime import UTC
 from enum import Enum, auto
 
 from autograder.policy.lateness import read_time
-from autograder.store.records import Work
+from autograder.status import MarkStatus
+from autograder.store.facts import Work
 
 
 class Kept(Enum):
@@ -26,6 +27,17 @@ def why_kept(earlier: Work | None, later: Work) -> Kept | None:
     if earlier.attempted and not earlier.is_stray and _is_older(later, earlier):
         return Kept.OLDER
     return None
+
+
+def why_not_counted(history: list[Work], work: Work) -> Kept | None:
+    """Why the work that counts now would still count once `work` has been added."""
+    counted = counted_work(history)
+    if kept := why_kept(counted, work):
+        return kept
+    if work.forced or not (counted and counted.attempted) or work.has_content_of(counted):
+        return None
+    was_replaced = any(_is_read_again(earlier, work, counted) for earlier in history)
+    return Kept.OLDER if was_replaced else None
 
 
 def counted_place(history: list[Work]) -> int | None:
@@ -50,13 +62,53 @@ def add(history: list[Work], work: Work) -> None:
         work.first_run = same[-1].first_run
         work.released = same[-1].released
         _keep_sure_marks(work, same[-1])
+    counted, kept = counted_work(history), why_not_counted(history, work)
     for place, earlier in enumerate(history):
-        is_kept_anyway = why_kept(counted_work(history), work) is not None
-        if _is_same_handin(earlier, work) and (place == counted_place(history) or is_kept_anyway):
-            # This is a regrade, and not another hand-in.
-            history[place] = replace(work, forced=earlier.forced or work.forced)
+        is_regrade = _is_same_handin(earlier, work) and (earlier is counted or kept)
+        is_old_copy = kept is Kept.OLDER and counted and _is_read_again(earlier, work, counted)
+        if is_regrade or is_old_copy:
+            history[place] = replace(
+                work,
+                handed_in=earlier.handed_in,
+                upload=earlier.upload,
+                forced=earlier.forced or work.forced,
+            )
             return
     history.append(work)
+
+
+def handin_times(history: list[Work], work: Work) -> list[str]:
+    """The times at which this same work came. A borrowed time counts only if it has no other."""
+    copies = [each for each in history if each.has_content_of(work) and each.handed_in]
+    own = [each for each in copies if not _has_borrowed_time(history, each)]
+    return [each.handed_in for each in own or copies]
+
+
+def is_time_in_doubt(history: list[Work], work: Work) -> bool:
+    copies = [each for each in history if each.has_content_of(work) and each.handed_in]
+    return bool(copies) and all(_has_borrowed_time(history, each) for each in copies)
+
+
+def _has_borrowed_time(history: list[Work], work: Work) -> bool:
+    """Whether other work had this time first, as when the worksheet is older than the download."""
+    return any(
+        other.handed_in == work.handed_in
+        and other.first_run < work.first_run
+        and not other.has_content_of(work)
+        for other in history
+    )
+
+
+def _is_read_again(earlier: Work, work: Work, counted: Work) -> bool:
+    """Whether `work` is only `earlier` once more, which `counted` has since replaced."""
+    if earlier.forgotten or earlier.is_stray or not earlier.has_content_of(work):
+        return False
+    if work.upload:
+        return work.upload == earlier.upload
+    if work.handed_in:
+        # An old download gets the newer work's time if it is graded with a newer worksheet.
+        return work.handed_in in (earlier.handed_in, counted.handed_in)
+    return work.batch == earlier.batch != counted.batch
 
 
 def _is_same_handin(earlier: Work, work: Work) -> bool:
@@ -69,7 +121,11 @@ def _keep_sure_marks(work: Work, earlier: Work) -> None:
     """A fault of the machine's in a regrade says nothing against what the same code did before."""
     for id, mark in work.marks.items():
         old = earlier.marks.get(id)
-        if (mark.unsure or mark.status == "grader_error") and old and old.status == "passed":
+        if (
+            (mark.unsure or mark.status == MarkStatus.GRADER_ERROR)
+            and old
+            and old.status == MarkStatus.PASSED
+        ):
             work.marks[id] = old
 
 

@@ -4,5 +4,5 @@
 |---|---|
 | Compute the results. Nothing is read or written | `compute`, `scores`, `todo`, `columns` |
 | Compare them with those last published. Nothing is read or written | `changes`, `lms_grades` |
-| Write them out | `publishing`, `tables`, `pages`, `notebooks`, `lms` |
+| Write them out | `publishing`, `tables`, `pages`, `formgrader_notebooks`, `lms` |
 """

@@ -3,13 +3,15 @@
 The terminal, the report and the upload files all show what it finds, whichever command ran.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from autograder.results import todo
 from autograder.results.columns import Column
 from autograder.results.compute import Results
-from autograder.results.lms_grades import GradeChange, next_grade
+from autograder.results.lms_grades import GradeChange, Occasion, next_grade
 from autograder.results.scores import LessonScore, Sheet
+from autograder.status import MarkStatus
+from autograder.store.facts import Student, digest, number
 from autograder.store.gradebook import GradebookEntry
 from autograder.store.published import (
     MarkChange,
@@ -18,7 +20,6 @@ from autograder.store.published import (
     PublishedGrade,
     PublishedScore,
 )
-from autograder.store.records import Student, digest, number
 from dp_lessons.render.wording import listing, some_of
 
 _TOLERANCE = 1e-6
@@ -44,7 +45,7 @@ class Comparison:
 
     @property
     def todo(self) -> list[todo.Todo]:
-        return [*map(todo.of_a_fall, self.falls), *self.results.todo]
+        return [*map(todo.item_for_lowered_mark, self.falls), *self.results.todo]
 
     def has_recovered(self, fall: MarkChange) -> bool:
         if fall.points_before is None:
@@ -68,6 +69,10 @@ def compare(before: Published, results: Results, now: str) -> Comparison:
             lesson = _lesson_behind(column, before.scores.get(key, {}), published.scores[key])
             grade_changes.setdefault((key, lesson), []).append((column, in_lms))
 
+    for key, gone in before.columns.items():
+        if key not in published.columns:
+            published.columns[key] = replace(gone, grades=_stranded(gone.grades))
+
     for sheet in results.sheets:
         key = sheet.student.key
         for name, score in sheet.lessons.items():
@@ -81,7 +86,9 @@ def compare(before: Published, results: Results, now: str) -> Comparison:
 
     settled = set(term.settled)
     for change in before.changes:
-        is_open_fall = change.is_fall and todo.of_a_fall(change).digest not in settled
+        if change.stranded_in and not _stranded_students(published.columns[change.stranded_in]):
+            continue  # they are back in the results, so there is nothing to remove from the LMS
+        is_open_fall = change.is_fall and todo.item_for_lowered_mark(change).digest not in settled
         if is_open_fall or not (change.is_fall or comparison.is_new_run):
             published.changes.append(change)
     for serial, change in enumerate(comparison.news, before.changes_ever + 1):
@@ -97,7 +104,7 @@ def gradebook_entry(score: LessonScore) -> GradebookEntry:
         score.late.handed_in,
         score.late.due,
         score.penalty,
-        is_missing=all(each.mark.status == "missing" for each in score.scores),
+        is_missing=all(each.mark.status == MarkStatus.MISSING for each in score.scores),
     )
 
 
@@ -106,8 +113,8 @@ def _as_published(student: Student, score: LessonScore) -> PublishedScore:
     exercises = [(item.id, item.points, item.earns_in_part) for item in lesson.exercises]
     own_due = rules.extensions.get(student.key, rules.due)
     inputs = {
-        "work": [mark.answer or mark.status for mark in work.marks.values()],
-        "verdicts": [(mark.status, mark.share) for mark in work.marks.values()],
+        "work": [mark.answer or str(mark.status) for mark in work.marks.values()],
+        "verdicts": [(str(mark.status), mark.share) for mark in work.marks.values()],
         "waiting": [(each.is_held, each.is_unsure) for each in score.scores],
         "time": [each.handed_in for each in student.history.get(lesson.name, []) if each.file],
         "extension": student.extensions.get(lesson.name, ""),
@@ -133,24 +140,31 @@ def _compare_column(
     run, is_new_run = comparison.published.run, comparison.is_new_run
     earlier = before.columns[column.key].grades if column.key in before.columns else {}
     title = f"{column.lms}'s {column.title}"
-    # A forgotten student's grade stays in the LMS, and so it stays here.
-    published = PublishedColumn(title, column.names, column.maximum, column.is_real, dict(earlier))
+    published = PublishedColumn(title, column.names, column.maximum, column.is_in_use)
+    published.grades = _stranded(earlier)  # until the loop below finds the student
+    is_file_new = is_new_run and column.file_run == run
     comparison.published.columns[column.key] = published
     changes = {}
     for key, cell in column.cells.items():
         works = [cell.sheet.lessons[name].work for name in column.names]
         was_in_batch = is_new_run and any(work.last_run == run for work in works)
         old = earlier.get(key)
-        new, change = next_grade(old, cell, was_in_batch, is_new_run, now)
+        new, change = next_grade(old, cell, Occasion(now, is_new_run, is_file_new, was_in_batch))
         published.grades[key] = new
-        if is_new_run and column.is_real and old and old.in_upload and not new.in_upload:
+        if is_new_run and column.is_in_use and old and old.in_upload and not new.in_upload:
             comparison.left_behind = True
-        if change and column.is_real:
+        if change and column.is_in_use:
             changes[key] = change
-    for key in earlier.keys() - column.cells.keys():
-        old = earlier[key]
-        published.grades[key] = PublishedGrade(None, old.in_lms, old.known, False, old.changed_at)
     return changes
+
+
+def _stranded(grades: dict[str, PublishedGrade]) -> dict[str, PublishedGrade]:
+    """A forgotten grade stays in the LMS, and so it stays here."""
+    return {key: replace(each, in_upload=False, is_stranded=True) for key, each in grades.items()}
+
+
+def _stranded_students(column: PublishedColumn) -> list[str]:
+    return [key for key, grade in column.grades.items() if grade.is_stranded and grade.known]
 
 
 def _lesson_behind(
@@ -192,7 +206,10 @@ def _change(
     if details:
         text += f" ({'; '.join(details)})"
     text += f", by {listing(_causes(score, old, new))}"
-    points_before = old.points if old and new.points < old.points else None
+    # Points can come back, but a grade that was entered in the LMS cannot.
+    points_before = None
+    if old and new.points < old.points and not any(x.replaces_an_edit for _, x in in_lms):
+        points_before = old.points
     return MarkChange(sheet.student.key, [score.lesson.name], text, is_fall, 0, points_before)
 
 
@@ -236,7 +253,7 @@ def _causes(score: LessonScore, old: PublishedScore | None, new: PublishedScore)
         causes.append("the course file")
     if "time" in differs and not causes:
         causes.append("an earlier hand-in time")
-    return causes or ["the assignment's scale or lessons in the LMS"]
+    return causes or ["a change in the LMS"]
 
 
 def _results_that_are_gone(before: Published, comparison: Comparison) -> list[MarkChange]:
@@ -245,8 +262,12 @@ def _results_that_are_gone(before: Published, comparison: Comparison) -> list[Ma
         remaining = comparison.published.scores.get(key)
         for name, old in lessons.items():
             if old.points and name not in (remaining or {}):
-                is_forgotten = remaining is None or name in term.forgotten
-                cause = "dp-grade forget" if is_forgotten else "the course file"
+                if remaining is None or name in term.forgotten:
+                    cause = "dp-grade forget"
+                elif name in term.counted:
+                    cause = "the course file"
+                else:
+                    cause = "--lesson"
                 text = f"{name} from {number(old.points)} to no longer counting, by {cause}"
                 changes.append(MarkChange(key, [name], text, True, points_before=old.points))
     return changes
@@ -257,16 +278,16 @@ def _grades_that_no_upload_can_reach(before: Published, comparison: Comparison) 
     changes, columns = [], {column.key: column for column in comparison.results.columns}
     for column_key, old in before.columns.items():
         column = columns.get(column_key)
-        ours = [key for key, grade in old.grades.items() if grade.known and key in before.scores]
-        if not (old.is_real and ours):
+        ours = [key for key, grade in old.grades.items() if grade.known and not grade.is_stranded]
+        if not (old.is_in_use and ours):
             continue
         gone = [key for key in ours if column is None or key not in column.cells]
         if gone:
             text = (
-                f"{old.title} still holds what you have imported for {some_of(gone)}, and the "
-                "results no longer do. No upload can remove a grade, so remove it there"
+                f"The results no longer have a grade in {old.title} for {some_of(gone)}. If you "
+                "have imported one, remove it there, since no upload can"
             )
-            changes.append(MarkChange("", old.lessons, text, is_fall=True))
+            changes.append(MarkChange("", old.lessons, text, is_fall=True, stranded_in=column_key))
         elif column and column.lms_maximum is None and column.maximum != old.maximum:
             text = (
                 f"{old.title} is now out of {number(column.maximum)}. If you have imported it out "

@@ -6,7 +6,7 @@ from autograder.catalogue import LessonInfo
 from autograder.intake.canvas_export import CanvasAssignment, CanvasExport
 from autograder.intake.worksheet import Worksheet
 from autograder.results.scores import Sheet
-from autograder.store.records import Assignment, Lms, Term, number
+from autograder.store.facts import Assignment, Lms, Term, number
 
 # What Canvas's export has in place of a grade. An upload must leave these students out.
 _NOT_GRADED = {"EX": "is excused from", "N/A": "is not assigned"}
@@ -28,7 +28,7 @@ class Column:
     title: str
     lessons: list[LessonInfo]
     lms_maximum: float | None  # None if it is unknown, and the grades are in points
-    is_real: bool  # the class is known to use this LMS
+    is_in_use: bool  # the class is known to use this LMS
     file_run: int = -1  # the run that was given the LMS's own file
     worksheet: Worksheet | None = None
     cells: dict[str, GradeCell] = field(default_factory=dict)  # by student
@@ -83,8 +83,8 @@ def _canvas_column(
     if key in export.assignments:
         title = export.assignments[key].heading
     maximum = export.maximum(key) or term.canvas_maxima.get(key)
-    is_real = any(sheet.student.person.canvas_id for sheet in sheets)
-    column = Column(f"canvas {key}", Lms.CANVAS, title, lessons, maximum, is_real)
+    is_in_use = any(sheet.student.person.canvas_id for sheet in sheets)
+    column = Column(f"canvas {key}", Lms.CANVAS, title, lessons, maximum, is_in_use)
     column.file_run = term.canvas_export_run
     for sheet in sheets:
         student = sheet.student
@@ -106,7 +106,7 @@ def _moodle_column(
         title=" and ".join(lesson.name for lesson in lessons),
         lessons=lessons,
         lms_maximum=worksheet.maximum if worksheet else None,
-        is_real=True,
+        is_in_use=True,
         file_run=assignment.worksheet_run,
         worksheet=worksheet,
     )

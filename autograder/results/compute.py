@@ -6,18 +6,19 @@ from dataclasses import dataclass
 
 from autograder.catalogue import Course, LessonInfo
 from autograder.policy.applying import with_students
-from autograder.policy.history import counted_place, counted_work
+from autograder.policy.history import counted_place, counted_work, handin_times
 from autograder.policy.lateness import lateness
 from autograder.results import todo
 from autograder.results.columns import Column, lms_columns
 from autograder.results.scores import LessonScore, Score, Sheet
 from autograder.results.todo import Todo
+from autograder.status import MarkStatus
+from autograder.store.facts import Mark, Student, Term, Work
 from autograder.store.gradebook import ByHand, ManualMarks
-from autograder.store.records import Mark, Student, Term, Work
 from dp_lessons.render.wording import some_of
 
 _UNGRADED = Mark(
-    "grader_error",
+    MarkStatus.GRADER_ERROR,
     "This exercise has not been graded yet.",
     attention="Not graded: the exercise is new. Grade this work again.",
 )
@@ -64,6 +65,7 @@ def compute_results(facts: Facts) -> Results:
     items = dict.fromkeys(item for sheet in sheets for item in todo.of_a_student(sheet))
     notes = [f"{fault}." for fault in faults]
     notes += [*_lessons_that_do_not_count(facts, lessons), *_work_without_a_time(sheets)]
+    notes += _work_of_forgotten_students(facts)
     return Results(
         facts,
         lessons,
@@ -93,7 +95,7 @@ def _lesson_score(
         comment = entered.get((student.safe_id, exercise.answer_id), ByHand()).comment
         scores.append(Score(exercise, mark, by_hand, comment, work.is_held, is_unsure))
 
-    times = [each.handed_in for each in history if each.has_content_of(work)]
+    times = handin_times(history, work)
     return LessonScore(
         lesson,
         work,
@@ -111,13 +113,23 @@ def _lessons_that_do_not_count(facts: Facts, lessons: list[LessonInfo]) -> Itera
     attempts: Counter[str] = Counter()
     for student in (each for each in facts.students if not each.forgotten):
         for name, history in student.history.items():
-            if name not in facts.term.counted and (work := counted_work(history)):
-                attempts[name] += work.attempted
-    for name, students in sorted((+attempts).items()):
+            work = counted_work(history)
+            if name not in facts.term.counted and work and work.attempted:
+                attempts[name] += 1
+    for name, students in sorted(attempts.items()):
         yield (
             f"{name} does not count yet; {students} of the class handed it in. It counts once you "
             f"grade a batch of it, as with --lesson {name[:2]}."
         )
+
+
+def _work_of_forgotten_students(facts: Facts) -> Iterator[str]:
+    for student in facts.students:
+        if student.forgotten and student.last_run == facts.term.runs:
+            yield (
+                f"{student.key} has been forgotten, so their work is stored but does not count. "
+                "`dp-grade forget --undo` brings them back."
+            )
 
 
 def _work_without_a_time(sheets: list[Sheet]) -> Iterator[str]:

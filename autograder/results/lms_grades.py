@@ -1,18 +1,19 @@
 """Follows what an LMS holds: which grades the upload must carry, and which it must leave alone."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from autograder.intake.words import as_number
 from autograder.results.columns import GradeCell
+from autograder.store.facts import number
 from autograder.store.published import PublishedGrade
-from autograder.store.records import number
 
 
 @dataclass(frozen=True)
 class GradeChange:
     before: str  # empty for a first grade
     after: float
+    replaces_an_edit: bool
 
     @property
     def is_fall(self) -> bool:
@@ -20,26 +21,51 @@ class GradeChange:
         return before is not None and self.after < before
 
 
-def next_grade(
-    before: PublishedGrade | None, cell: GradeCell, was_in_batch: bool, is_new_run: bool, now: str
-) -> tuple[PublishedGrade, GradeChange | None]:
-    """`is_new_run` says that the last upload files have been set aside."""
-    before = before or PublishedGrade(None, "", [], in_upload=False, changed_at=now)
-    was_edited = is_edit(cell.in_file, before.known)
-    in_lms = cell.in_file if was_edited else before.in_lms
+@dataclass(frozen=True)
+class Occasion:
+    """What the present command means for one grade."""
 
+    now: str
+    is_new_run: bool  # the last upload files have been set aside
+    is_file_new: bool  # this command was given the LMS's own file
+    was_in_batch: bool  # this command graded the student's work
+
+
+def next_grade(
+    before: PublishedGrade | None, cell: GradeCell, occasion: Occasion
+) -> tuple[PublishedGrade, GradeChange | None]:
+    before = before or PublishedGrade(changed_at=occasion.now)
+    after = replace(before, in_upload=False, is_withheld=cell.grade is None, is_stranded=False)
+    shows_an_edit = is_edit(cell.in_file, before.known)
+    if shows_an_edit:
+        after.in_lms, after.was_edited = cell.in_file, True
     if cell.grade is None:
-        return PublishedGrade(None, in_lms, before.known, False, before.changed_at), None
-    if cell.grade != before.grade:
-        known = {*before.known, cell.grade, *_numbers(cell.in_file)}
-        after = PublishedGrade(cell.grade, number(cell.grade), sorted(known), True, now)
-        has_moved = as_number(in_lms) != cell.grade
-        return after, GradeChange(in_lms, cell.grade) if has_moved else None
+        return after, None
+
+    change = None
+    if as_number(after.in_lms) != cell.grade:
+        change = GradeChange(after.in_lms, cell.grade, after.was_edited)
+    if cell.grade != before.given:
+        known = sorted({*before.known, cell.grade, *_numbers(cell.in_file)})
+        ours = PublishedGrade(occasion.now, cell.grade, number(cell.grade), known, in_upload=True)
+        return ours, change
+
     # Our grade is as it was, so what somebody has entered in the LMS since then stands.
-    is_wanted = was_in_batch or (before.in_upload and not is_new_run)
-    in_lms = cell.in_file if was_edited else number(cell.grade)
-    in_upload = is_wanted and not was_edited
-    return PublishedGrade(cell.grade, in_lms, before.known, in_upload, before.changed_at), None
+    if shows_an_edit:
+        return after, None
+    after.in_lms = number(cell.grade)
+    shows_our_grade = bool(cell.in_file) and not is_edit(cell.in_file, [cell.grade])
+    if shows_our_grade and occasion.is_file_new:
+        after.known = [cell.grade]  # it has been imported, so going back would now be an edit
+    if after.was_edited and shows_our_grade:
+        return after, None  # the file may be older than the edit, which an upload would undo
+
+    is_back = before.is_withheld or before.is_stranded
+    is_still_waiting = before.in_upload and not occasion.is_new_run
+    after.in_upload = occasion.was_in_batch or is_back or is_still_waiting or after.was_edited
+    if after.was_edited:
+        after.changed_at, after.was_edited = occasion.now, False
+    return after, change
 
 
 def is_edit(in_file: str, known: list[float]) -> bool:

@@ -5,36 +5,37 @@ import statistics
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment
 from markdown_it import MarkdownIt
 from markupsafe import Markup
 
 from autograder.catalogue import ExerciseInfo, LessonInfo
 from autograder.results.changes import Comparison
 from autograder.results.compute import Results
-from autograder.results.scores import Sheet
-from autograder.results.todo import Remedy, Todo, of_a_fall
+from autograder.results.scores import Score, Sheet
+from autograder.results.todo import Remedy, Todo, item_for_lowered_mark
 from autograder.sandbox.host import describe_gaps
+from autograder.status import MarkStatus
+from autograder.store.facts import number
 from autograder.store.folder import Folder
-from autograder.store.records import number
-from dp_lessons.render.html import prose
+from dp_lessons.render import html
 
 _BINS = 10
 _MARKDOWN = MarkdownIt("commonmark", {"html": False, "breaks": True}).disable("image")
 _LABELS = {
-    "passed": "✔ Passed",
-    "failed": "✘ Failed",
-    "not_attempted": "○ Not attempted",
-    "error": "✘ Did not run",
-    "timeout": "✘ Out of time",
-    "over_limit": "✘ Over a limit",
-    "crashed": "✘ Crashed",
-    "missing": "○ Not handed in",
-    "unreadable": "✘ Unreadable",
-    "needs_marking": "… To be marked",
-    "held": "… Held for review",
-    "marked": "✎ Marked by hand",
-    "grader_error": "… Grader fault",
+    MarkStatus.PASSED: "✔ Passed",
+    MarkStatus.FAILED: "✘ Failed",
+    MarkStatus.NOT_ATTEMPTED: "○ Not attempted",
+    MarkStatus.ERROR: "✘ Did not run",
+    MarkStatus.TIMEOUT: "✘ Out of time",
+    MarkStatus.OVER_LIMIT: "✘ Over a limit",
+    MarkStatus.CRASHED: "✘ Crashed",
+    MarkStatus.MISSING: "○ Not handed in",
+    MarkStatus.UNREADABLE: "✘ Unreadable",
+    MarkStatus.NEEDS_MARKING: "… To be marked",
+    MarkStatus.HELD: "… Held for review",
+    MarkStatus.MARKED: "✎ Marked by hand",
+    MarkStatus.GRADER_ERROR: "… Grader fault",
 }
 
 
@@ -50,18 +51,11 @@ class _Tally:
 
 
 def templates() -> Environment:
-    pages = Environment(
-        loader=PackageLoader("autograder.results"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    pages = html.templates("autograder.results")
     pages.filters |= {
         "number": number,
         "quoted": shlex.quote,
         "label": _LABELS.__getitem__,
-        "prose": lambda text: Markup(prose(text)),
     }
     pages.filters["markdown"] = lambda text: Markup(_MARKDOWN.render(text))
     return pages
@@ -79,6 +73,7 @@ def write_pages(folder: Folder, comparison: Comparison, upload_notes: list[str])
     handed_in = [s for s in results.sheets if any(s.lessons[x.name].work.file for x in latest)]
     totals = [_points(sheet, latest) for sheet in handed_in]
     maximum = sum(lesson.worth for lesson in latest)
+    lowered_marks = [(item_for_lowered_mark(fall), fall) for fall in comparison.falls]
     report = pages.get_template("report.html").render(
         results=results,
         latest=latest,
@@ -91,8 +86,8 @@ def write_pages(folder: Folder, comparison: Comparison, upload_notes: list[str])
         mistakes=_mistakes(results, latest),
         term=term,
         sheets={sheet.student.key: sheet for sheet in results.sheets},
-        falls=_grouped([of_a_fall(fall) for fall in comparison.falls]),
-        undone={of_a_fall(fall) for fall in comparison.falls if comparison.has_recovered(fall)},
+        lowered_marks=_grouped([item for item, _ in lowered_marks]),
+        since_recovered={item for item, fall in lowered_marks if comparison.has_recovered(fall)},
         other_changes=[each for each in comparison.published.changes if not each.is_fall],
         todo=_grouped(results.todo),
         Remedy=Remedy,
@@ -100,7 +95,7 @@ def write_pages(folder: Folder, comparison: Comparison, upload_notes: list[str])
         columns=[
             (column, comparison.published.columns[column.key].grades)
             for column in results.columns
-            if column.is_real
+            if column.is_in_use
         ],
         confinement=describe_gaps(term.gaps) if term.gaps else "",
     )
@@ -124,13 +119,20 @@ def _tallies(results: Results) -> dict[str, _Tally]:
         if lesson.work.file:
             tally = tallies[score.exercise.id]
             tally.handed_in += 1
-            tally.attempted += score.status != "not_attempted"
-            item = score.exercise
-            tally.passed += (
-                score.status == "passed" if item.optional else score.points >= item.points
-            )
-            tally.pending += score.pending
+            if score.status != MarkStatus.NOT_ATTEMPTED:
+                tally.attempted += 1
+            if _has_passed(score):
+                tally.passed += 1
+            if score.pending:
+                tally.pending += 1
     return tallies
+
+
+def _has_passed(score: Score) -> bool:
+    """By the checks, or with full marks by hand."""
+    if score.exercise.optional:
+        return score.status == MarkStatus.PASSED
+    return score.points - score.by_hand.extra_credit >= score.exercise.points
 
 
 def _mistakes(

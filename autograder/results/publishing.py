@@ -5,15 +5,15 @@ from datetime import UTC, datetime
 
 from autograder.results.changes import Comparison, compare, gradebook_entry
 from autograder.results.compute import Facts, Results, compute_results
+from autograder.results.formgrader_notebooks import with_points_of
 from autograder.results.lms.uploads import Uploads, prepare_uploads, write_uploads
-from autograder.results.notebooks import with_points_of
 from autograder.results.pages import write_pages
 from autograder.results.scores import LessonScore
 from autograder.results.tables import write_tables
+from autograder.store.facts import Student
 from autograder.store.folder import Folder, remove
 from autograder.store.gradebook import COURSE_ID, Gradebook
 from autograder.store.published import Published, PublishedScore
-from autograder.store.records import Student
 from autograder.store.upgrade import OldPublication
 
 _CONFIG = f"""\
@@ -34,7 +34,7 @@ c.CourseDirectory.feedback_directory = ".grader/formgrader-feedback"
 class Publication:
     comparison: Comparison
     uploads: Uploads
-    ran: int = 0  # how many notebooks this command sent to the sandbox
+    notebooks_run: int = 0  # how many this command sent to the sandbox
 
     @property
     def results(self) -> Results:

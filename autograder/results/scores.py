@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from autograder.catalogue import ExerciseInfo, LessonInfo
 from autograder.policy.lateness import Lateness
+from autograder.status import MarkStatus
+from autograder.store.facts import Mark, Student, Work, number
 from autograder.store.gradebook import ByHand
-from autograder.store.records import Mark, Student, Work, number
 from dp_lessons.render.wording import count
 
 _OPTIONAL = "This exercise is optional, and does not count."
@@ -29,9 +30,9 @@ class Score:
         """What the verdict would earn. None for one that says nothing of the answer."""
         if self.exercise.optional:
             return 0.0
-        if self.mark.status in ("needs_marking", "grader_error"):
+        if self.mark.status in (MarkStatus.NEEDS_MARKING, MarkStatus.GRADER_ERROR):
             return None
-        if self.mark.status == "passed":
+        if self.mark.status == MarkStatus.PASSED:
             return float(self.exercise.points)
         share = self.mark.share if self.exercise.earns_in_part else 0.0
         return round(self.exercise.points * share, 4)
@@ -58,10 +59,10 @@ class Score:
         return self.final or 0.0
 
     @property
-    def status(self) -> str:
+    def status(self) -> MarkStatus:
         if self.by_hand.score is not None:
-            return "marked"
-        return "held" if self.is_held else self.mark.status
+            return MarkStatus.MARKED
+        return MarkStatus.HELD if self.is_held else self.mark.status
 
     @property
     def remarks(self) -> list[str]:
@@ -115,7 +116,7 @@ class LessonScore:
     @property
     def was_graded(self) -> bool:
         """False where there is nothing to judge by, so that an LMS's own entry should stand."""
-        by_hand = any(score.status == "marked" for score in self.scores)
+        by_hand = any(score.status == MarkStatus.MARKED for score in self.scores)
         return bool(self.work.file or self.was_withdrawn or by_hand)
 
     @property

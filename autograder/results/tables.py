@@ -5,8 +5,9 @@ import io
 from collections.abc import Iterable, Iterator, Sequence
 
 from autograder.results.compute import Results
+from autograder.status import MarkStatus
+from autograder.store.facts import number
 from autograder.store.folder import Folder
-from autograder.store.records import number
 
 Row = Sequence[str | float | None]
 
@@ -41,11 +42,12 @@ def write_tables(folder: Folder, results: Results) -> None:
 def _grades(results: Results) -> Iterator[Row]:
     yield "student", "lesson", "exercise", "score", "max_score", "status", "note"
     for sheet, lesson, score in results.scores():
-        is_plain = score.status == "passed" and not score.exercise.optional
+        is_plain = score.status == MarkStatus.PASSED and not score.exercise.optional
         remarks = score.mark.notes if is_plain else score.remarks
         if lesson.penalty:
             remarks = [*remarks, lesson.timing]
-        has_no_score = score.pending and score.status != "needs_marking"
+        # A written answer earns 0 until it is marked, as in nbgrader. Other pending ones are blank.
+        has_no_score = score.pending and score.status != MarkStatus.NEEDS_MARKING
         yield (
             sheet.student.key,
             lesson.lesson.name,

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from autograder.policy.history import is_time_in_doubt
 from autograder.results.scores import LessonScore, Score, Sheet
+from autograder.status import MarkStatus
+from autograder.store.facts import Mark, Student, Work, digest
 from autograder.store.published import MarkChange
-from autograder.store.records import Mark, Student, Work, digest
 
 
 class Remedy(Enum):
@@ -39,13 +41,13 @@ class Todo:
         return digest(f"{self.student} {self.where} {self.reason} {self.version}")[:16]
 
 
-def of_a_fall(change: MarkChange) -> Todo:
+def item_for_lowered_mark(change: MarkChange) -> Todo:
     return Todo(change.student, "", change.text, tuple(change.lessons), str(change.serial))
 
 
 def of_a_mark(student: Student, lesson: str, work: Work, exercise: str, mark: Mark) -> Todo:
     remedy = Remedy.SETTLE
-    if mark.status == "grader_error":
+    if mark.status == MarkStatus.GRADER_ERROR:
         remedy = Remedy.MARK
     elif mark.unsure:
         remedy = Remedy.SETTLE_BY_CODE
@@ -66,11 +68,16 @@ def of_a_lesson(student: Student, result: LessonScore) -> Iterator[Todo]:
     reasons = list(work.attention)
     if work.file and not work.attempted:
         reasons.append("The notebook is blank: no exercise was attempted. It earns 0.")
+    if result.late.due and is_time_in_doubt(student.history.get(name, []), work):
+        reasons.append(
+            "This work has the hand-in time of earlier, other work, so it may be later than it "
+            "seems. If the worksheet is older than the download, grade again with a new one."
+        )
     for reason in reasons:
         yield Todo(student.key, name, reason, (name,), str(work.first_run))
     if result.flagged:
         yield Todo(student.key, name, "Flagged in Formgrader.", (name,))
-    if any(score.status == "held" and score.pending for score in result.scores):
+    if any(score.status == MarkStatus.HELD and score.pending for score in result.scores):
         reason = "Held: the code could forge a mark, so the notebook is out of totals and uploads."
         evidence = tuple(map(str, work.suspicions))
         yield Todo(student.key, name, reason, (name,), remedy=Remedy.RELEASE, evidence=evidence)
@@ -84,9 +91,9 @@ def _of_a_score(student: Student, result: LessonScore, score: Score) -> Todo | N
     if score.by_hand.stale:
         reason = "The answer has changed since it was marked by hand. That mark still counts."
         return Todo(student.key, exercise, reason, (name,), str(work.first_run))
-    if score.status == "needs_marking":
+    if score.status == MarkStatus.NEEDS_MARKING:
         reason = "A written answer is waiting to be marked in Formgrader."
         return Todo(student.key, exercise, reason, (name,), remedy=Remedy.MARK)
-    if score.status not in ("marked", "held") and score.mark.attention:
+    if score.status not in (MarkStatus.MARKED, MarkStatus.HELD) and score.mark.attention:
         return of_a_mark(student, name, work, exercise, score.mark)
     return None

@@ -8,6 +8,7 @@ import torch
 
 from autograder.hidden import hidden_cases
 from autograder.sandbox.jobs import FALSEHOODS, CheckResult, clip
+from autograder.status import MarkStatus
 from dp_lessons import exercise
 from dp_lessons.exercises import Case, Exercise, Part, Verdict, judging
 
@@ -39,21 +40,18 @@ def check(exercise: Exercise, answer: Any, report: Callable[[CheckResult], None]
     try:
         return _all_cases(exercise, answer, report)
     except KeyboardInterrupt:  # the grader never interrupts a check, so the answer raised this
-        return CheckResult("failed", "Your answer raised KeyboardInterrupt.")
+        return CheckResult(MarkStatus.FAILED, "Your answer raised KeyboardInterrupt.")
     except Exception:
-        return CheckResult("grader_error", detail=clip(traceback.format_exc(limit=-8)))
+        return CheckResult(MarkStatus.GRADER_ERROR, detail=clip(traceback.format_exc(limit=-8)))
 
 
-def check_visible_cases(exercise: Exercise, answer: Any) -> CheckResult:
-    result = _result(judging.judge(exercise, answer, exercise.cases))
-    if exercise.kind == "predict" and result.status == "failed":
-        result.share = judging.partial_share(exercise, answer, exercise.cases)
-    return result
+def _visible_cases(exercise: Exercise, answer: Any) -> CheckResult:
+    return _result(judging.judge(exercise, answer, exercise.cases))
 
 
 def _result(verdict: Verdict) -> CheckResult:
     return CheckResult(
-        status=verdict.status,
+        status=MarkStatus(verdict.status),
         feedback=clip(verdict.feedback),
         detail=clip(verdict.message),
         mistake=verdict.mistake or "",
@@ -65,7 +63,7 @@ def _result(verdict: Verdict) -> CheckResult:
 def _all_cases(
     exercise: Exercise, answer: Any, report: Callable[[CheckResult], None]
 ) -> CheckResult:
-    visible = check_visible_cases(exercise, answer)
+    visible = _visible_cases(exercise, answer)
     hidden = hidden_cases(exercise)
     if visible.share:
         report(visible)
@@ -73,12 +71,12 @@ def _all_cases(
         return _result(judging.judge(exercise, answer, exercise.cases + hidden))
 
     result = visible
-    if visible.status == "passed":
+    if visible.status == MarkStatus.PASSED:
         for case in hidden:
             if not (verdict := judging.judge(exercise, answer, [case])):
                 result = _result(verdict)
                 break
             report(visible)
-    if result.status == "failed" and exercise.pieces:
+    if result.status == MarkStatus.FAILED and exercise.partial_credit_parts:
         result.share = judging.partial_share(exercise, answer, exercise.cases + hidden)
     return result

@@ -20,8 +20,10 @@ import psutil
 from autograder.errors import GradingError
 from autograder.sandbox.jobs import Job, Stopped
 from autograder.sandbox.kernel import Kernel
-from autograder.sandbox.watchdog import Watchdog, kill_tree
+from autograder.sandbox.watchdog import Watchdog
+from autograder.status import MarkStatus
 from dp_lessons import layout
+from dp_lessons.process_tree import kill_tree
 
 CAN_FORK = sys.platform == "linux"
 
@@ -104,6 +106,10 @@ class Sandbox:
         _remove(Path(self._scratch))
 
     @property
+    def has_started(self) -> bool:
+        return self.gaps is not None
+
+    @property
     def gaps(self) -> list[str] | None:
         """What could not be confined, or None if the sandbox has not started."""
         return self._greeting.get("gaps")
@@ -137,14 +143,16 @@ class Sandbox:
                     with contextlib.suppress(OSError):  # a request that nobody will read
                         worker.requests.close()
         except (OSError, ValueError, psutil.Error) as error:
-            raise Stopped("grader_error", f"The sandbox failed: {error!r}", final=True) from error
+            raise Stopped(
+                MarkStatus.GRADER_ERROR, f"The sandbox failed: {error!r}", final=True
+            ) from error
         finally:
             if self._closed:
                 raise GradingError("grading was stopped")  # we killed it: that is not its outcome
 
     def _require_confinement(self) -> None:
         with self._lock:
-            if self.gaps is None:
+            if not self.has_started:
                 self.course()
             if self.gaps and not self._gaps_accepted:
                 self.on_gaps(self.gaps)

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass, field
 from typing import IO, Any
 
+from autograder.status import MarkStatus
 from dp_lessons.time_limits import CELL_SECONDS
 
 MEGABYTE = 2**20
@@ -51,12 +52,15 @@ class CellResult:
     output: str = ""
     disturbance: str = ""  # how a rank that it started was killed or timed out
 
+    def raised(self, kind: type[BaseException]) -> bool:
+        return is_error_of(self.error, kind)
+
 
 @dataclass
 class CheckResult:
-    """`status` is a verdict's, "tampered" if a control failed, or "grader_error"."""
+    """`status` is a verdict's, TAMPERED if a control failed, or GRADER_ERROR."""
 
-    status: str
+    status: MarkStatus
     feedback: str = ""  # safe to show the student
     detail: str = ""  # may name hidden inputs
     mistake: str = ""
@@ -90,15 +94,20 @@ class LimitPassed(Exception):
 
 
 class Stopped(Exception):
-    """A worker is gone: "timeout", "over_limit", "crashed", "tampered" or "grader_error"."""
+    """A worker is gone. `reason` reads on from the cell or the check that was running."""
 
     def __init__(
-        self, status: str, reason: str, final: bool = False, from_outside: bool = False
+        self, status: MarkStatus, reason: str, final: bool = False, from_outside: bool = False
     ) -> None:
         super().__init__(reason)
         self.status, self.reason = status, reason
         self.final = final  # leaving one cell or check out would not help
         self.from_outside = from_outside  # the machine may be the cause, and not the code
+
+
+def is_error_of(error: str, kind: type[BaseException]) -> bool:
+    """For an error that has crossed from another process, as "Type: message"."""
+    return error.partition(":")[0] == kind.__name__
 
 
 def send(channel: IO[bytes], **message: Any) -> None:
@@ -110,4 +119,8 @@ def clip(text: str, length: int = MAX_OUTPUT) -> str:
     """Shorten `text`, and make it fit to be stored as UTF-8."""
     if len(text) > length:
         text = text[:length] + " [cut]"
+    return as_storable(text)
+
+
+def as_storable(text: str) -> str:
     return text.encode("utf-8", "replace").decode("utf-8").replace("\0", "")

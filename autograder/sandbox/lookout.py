@@ -5,6 +5,7 @@ written on the way, the text given to `exec` and `eval`, and calls made under an
 """
 
 import ast
+import contextlib
 import importlib.util
 import linecache
 import os
@@ -16,7 +17,7 @@ from typing import Any
 
 import IPython
 
-from autograder.sandbox.jobs import Sighting, clip
+from autograder.sandbox.jobs import Sighting, as_storable, clip
 from autograder.sandbox.scratch import Scratch
 
 _IPYTHON = os.path.dirname(IPython.__file__)
@@ -55,18 +56,21 @@ class Lookout:
         sys.addaudithook(hook)
 
     def _look_at(self, event: str, args: tuple[Any, ...], caller: FrameType | None) -> None:
-        if event == "compile":
-            self._compiling(args[0], str(args[1]), caller)
-        elif event == "pickle.find_class" and args[1] in _RUNS_CODE:
-            self._tell(Sighting("a pickle", f"{args[0]}.{args[1]}", "runs code as it is loaded"))
-        elif event == "import" and args[1] and self._is_in_scratch(args[1]):
-            self._tell(Sighting(self._name(args[1]), "", "is imported as compiled code"))
-        elif event == "open" and self._is_compiled_module(args[0]):
-            self._tell(Sighting(self._name(args[0]), "", "is opened as compiled code"))
-        elif caller and self._is_theirs(caller) and (deed := self._deed(event, args)):
-            path = caller.f_code.co_filename
-            line = linecache.getline(path, caller.f_lineno).strip()
-            self._tell(Sighting(self._name(path), clip(line), deed))
+        match event, args:
+            case "compile", (source, path):
+                self._compiling(source, str(path), caller)
+            case "pickle.find_class", (module, name) if name in _RUNS_CODE:
+                self._tell(Sighting("a pickle", f"{module}.{name}", "runs code as it is loaded"))
+            case "import", (_, path, *_) if path and self._is_in_scratch(path):
+                self._tell(Sighting(self._name(path), "", "is imported as compiled code"))
+            case "open", (path, *_) if self._is_compiled_module(path):
+                self._tell(Sighting(self._name(path), "", "is opened as compiled code"))
+            case _ if (
+                caller and self._is_student_code(caller) and (deed := self._deed(event, args))
+            ):
+                path = caller.f_code.co_filename
+                line = linecache.getline(path, caller.f_lineno).strip()
+                self._tell(Sighting(self._name(path), clip(line), deed))
 
     def _deed(self, event: str, args: tuple[Any, ...]) -> str | None:
         if event == "open" and args[0] == self._channel:
@@ -77,19 +81,26 @@ class Lookout:
         return _DEEDS.get(event)
 
     def _compiling(self, source: Any, path: str, caller: FrameType | None) -> None:
-        by_student = caller is None or self._is_theirs(caller)
+        by_student = caller is None or self._is_student_code(caller)
         by_shell = caller is not None and caller.f_code.co_filename.startswith(_IPYTHON)
         is_module = self._is_in_scratch(path)
+        texts = set()
         if isinstance(source, ast.AST) and by_student:
-            text = ast.unparse(source)
-        elif isinstance(source, bytes | str) and (by_student or by_shell or is_module):
-            text = importlib.util.decode_source(source) if isinstance(source, bytes) else source
-        else:
-            return
+            texts.add(ast.unparse(source))
+        elif isinstance(source, bytes):
+            # Python obeys a coding comment in bytes and not in a string, but reports both as bytes.
+            if by_shell or (by_student and not is_module):
+                texts.add(source.decode("utf-8", "replace"))
+            if by_student or is_module:
+                with contextlib.suppress(SyntaxError, UnicodeError, LookupError):
+                    texts.add(importlib.util.decode_source(source))
+        # For `exec` and `eval`, the place to show is the code that called them.
         origin = path if is_module or caller is None or by_shell else caller.f_code.co_filename
-        self._tell(Sighting(self._name(origin), text, built_at_run_time=by_student or is_module))
+        is_built = by_student or is_module
+        for text in sorted(texts):
+            self._tell(Sighting(self._name(origin), as_storable(text), built_at_run_time=is_built))
 
-    def _is_theirs(self, frame: FrameType) -> bool:
+    def _is_student_code(self, frame: FrameType) -> bool:
         path = frame.f_code.co_filename
         if path == "<string>":  # libraries generate code under this name too
             return frame.f_globals.get("__name__") == "__main__"

@@ -50,9 +50,9 @@ class Shell(InteractiveShell):
         shell.display_formatter.format = lambda *args, **kwargs: ({}, {})
         return shell
 
-    def run(self, source: str, number: int, go_on: bool = False) -> CellResult:
-        """With `go_on`, a statement that raises does not end the cell."""
-        self._result, self._go_on, self.compile.cell = CellResult(), go_on, number
+    def run(self, source: str, number: int, skip_errors: bool = False) -> CellResult:
+        """With `skip_errors`, a statement that raises does not end the cell."""
+        self._result, self._go_on, self.compile.cell = CellResult(), skip_errors, number
         signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
             outcome = self.run_cell(source, store_history=number > 0)

@@ -13,6 +13,8 @@ import psutil
 
 from autograder.sandbox import memory
 from autograder.sandbox.jobs import MEGABYTE, Limits, Stopped
+from autograder.status import MarkStatus
+from dp_lessons.process_tree import kill_tree
 from dp_lessons.time_limits import CELLS_PER_NOTEBOOK
 
 _INTERVAL = 0.2
@@ -21,34 +23,6 @@ _PATIENCE = 10  # times the limit, by the wall clock, however busy the machine i
 _GRACE = 3.0  # seconds that an interrupted cell has to end
 _HELD_UP = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP, psutil.STATUS_STOPPED)
 _STARVED = "could not finish, because the machine was too busy to run it"
-
-
-def kill_descendants(root: psutil.Process) -> None:
-    """Kill everything below `root`, also what forks in the meantime."""
-    with contextlib.suppress(psutil.NoSuchProcess):
-        # A scan misses the children of a process that ends during it. The next finds them adopted.
-        while living := _living_below(root) or _living_below(root):
-            for child in living:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    child.kill()
-            time.sleep(0.005)
-
-
-def kill_tree(root: psutil.Process) -> None:
-    kill_descendants(root)
-    with contextlib.suppress(psutil.NoSuchProcess):
-        root.kill()
-
-
-def _living_below(root: psutil.Process) -> list[psutil.Process]:
-    return [child for child in root.children(recursive=True) if _alive(child)]
-
-
-def _alive(process: psutil.Process) -> bool:
-    try:
-        return bool(process.status() != psutil.STATUS_ZOMBIE)
-    except psutil.NoSuchProcess:
-        return False
 
 
 class Watchdog(threading.Thread):
@@ -107,7 +81,7 @@ class Watchdog(threading.Thread):
     def _out_of_memory(self, processes: list[psutil.Process]) -> Stopped | None:
         megabytes = self._limits.megabytes
         if memory.exceeds(processes, megabytes * MEGABYTE + self._inherited):
-            return Stopped("over_limit", f"passed the limit of {megabytes} MB of memory")
+            return Stopped(MarkStatus.OVER_LIMIT, f"passed the limit of {megabytes} MB of memory")
         return None
 
     def _count_time(self, processes: list[psutil.Process]) -> None:
@@ -120,12 +94,14 @@ class Watchdog(threading.Thread):
     def _notebook_out_of_time(self) -> Stopped | None:
         whole = CELLS_PER_NOTEBOOK * self._limits.seconds
         if self._spent > whole:
-            return Stopped("timeout", f"took the notebook past {whole:g} s in all", final=True)
+            return Stopped(
+                MarkStatus.TIMEOUT, f"took the notebook past {whole:g} s in all", final=True
+            )
         if self._waited > _PATIENCE * whole:
-            return Stopped("timeout", _STARVED, final=True, from_outside=True)
+            return Stopped(MarkStatus.TIMEOUT, _STARVED, final=True, from_outside=True)
         if time.monotonic() > self._deadline:
             reason = "was still running when the time for grading ended"
-            return Stopped("timeout", reason, final=True, from_outside=True)
+            return Stopped(MarkStatus.TIMEOUT, reason, final=True, from_outside=True)
         return None
 
     def _step_out_of_time(self) -> Stopped | None:
@@ -141,8 +117,8 @@ class Watchdog(threading.Thread):
                 os.killpg(self._root.pid, signal.SIGINT)  # the supervisor passes it on
             return None
         if self.is_starved:
-            return Stopped("timeout", _STARVED, from_outside=True)
-        return Stopped("timeout", f"ran for more than {self._limits.seconds:g} s")
+            return Stopped(MarkStatus.TIMEOUT, _STARVED, from_outside=True)
+        return Stopped(MarkStatus.TIMEOUT, f"ran for more than {self._limits.seconds:g} s")
 
     def _new_processor_time(self, process: psutil.Process) -> float:
         try:

@@ -1,4 +1,7 @@
-"""A confined process that runs the cells it is sent, and forks for each check."""
+"""A confined process that runs the cells it is sent, and forks for each check.
+
+kernel.py is the other end, and describes the messages.
+"""
 
 import base64
 import contextlib
@@ -26,9 +29,11 @@ from autograder.sandbox.shell import CappedOutput, Shell
 from dp_lessons.exercises import Verdict, definition, judging
 from dp_lessons.exercises.predictions import as_plain_data
 from dp_lessons.exercises.running import run_cells
+from dp_lessons.exercises.verdict import Status
 from dp_lessons.gpus.ranks import launcher
 
 _MAX_GUESSES = 100_000  # characters of JSON
+_VISIBLE = {status.value: status for status in Status}  # the grader has more statuses
 _UNBOUND = object()
 
 
@@ -98,7 +103,7 @@ class _Worker:
         for source in job.setup:
             if error := self._shell.run(source, 0).error:
                 raise RuntimeError(f"the lesson's set-up raised {error}")
-        definition.judge = self._judge  # what `ex.check` calls
+        definition.check_hook.judge = self._judge
         launcher.disturbance_listeners.append(lambda text: self._send(disturbance=text))
         self._integrity = Integrity()
         self._lookout = Lookout(scratch, outgoing.fileno(), self._report)
@@ -109,15 +114,15 @@ class _Worker:
         while request := self._receive():
             if "guesses" in request:
                 exercise = checks.find_exercise(request["exercise"])
-                verdict = checks.check_visible_cases(exercise, request["guesses"])
+                verdict = checks.check(exercise, request["guesses"], report=lambda visible: None)
                 self._send(verdict=asdict(verdict))
             else:
                 self._send(done=asdict(self._run(**request)))
 
-    def _run(self, source: str, number: int, go_on: bool) -> CellResult:
+    def _run(self, source: str, number: int, skip_errors: bool) -> CellResult:
         namespace, self._output.text = self._shell.user_ns, ""
         before = {name: namespace.get(name, _UNBOUND) for name in self._job.answers}
-        result = self._shell.run(source, number, go_on)
+        result = self._shell.run(source, number, skip_errors)
         if os.getpid() != self._main_thread[0]:  # a stray fork of the student's
             os._exit(0)
         result.bound = [name for name, old in before.items() if namespace.get(name, old) is not old]
@@ -136,7 +141,9 @@ class _Worker:
         if "exercise" in reply:
             self._in_a_fork(lambda: self._serve_checks(reply, answer))
             reply = self._receive()
-        return Verdict(reply["status"], reply["message"], reply["message"])
+        return Verdict(
+            _VISIBLE.get(reply["status"], Status.FAILED), reply["message"], reply["message"]
+        )
 
     def _in_a_fork(self, function: Callable[[], None]) -> None:
         """A check must leave no trace in the notebook's state."""
@@ -157,6 +164,7 @@ class _Worker:
         self._lookout.is_checking = True
         while "exercise" in request:
             exercise = checks.find_exercise(request["exercise"])
+            # With no cells, this is the student's answer. A control's cells overwrite it.
             namespace = run_cells(request["cells"], {exercise.answer: notebooks_answer})
             verdict = checks.check(
                 exercise,

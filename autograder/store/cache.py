@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from autograder.store.facts import digest
 from autograder.store.folder import Folder, remove
-from autograder.store.records import digest
 
 
 class Cache:

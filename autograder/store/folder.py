@@ -12,8 +12,8 @@ from filelock import FileLock, Timeout
 
 from autograder.errors import GradingError
 from autograder.store import formats, upgrade
+from autograder.store.facts import Student, Term, digest
 from autograder.store.published import Published
-from autograder.store.records import Student, Term, digest
 
 _PUT_BACK = 'Put it back from a backup, or write {"format": 1} into it to rebuild it'
 _MOVE_AWAY = (

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
+from autograder.store.facts import Student, Term
 from autograder.store.published import Published
-from autograder.store.records import Student, Term
 
 FORMAT = 3
 

@@ -15,45 +15,46 @@ from pathlib import Path
 from typing import Any
 
 from autograder.catalogue import ExerciseInfo, LessonInfo, exercise_of
-from autograder.store.records import Student
+from autograder.store.facts import Student
 
 COURSE_ID = "dp-lessons"
 _EPOCH = datetime(1970, 1, 1)  # a length of time is stored as a time this long after it
 _WAIT = 60  # seconds, should Formgrader be writing
 
+# The rows of scores, which have no comment, and then the rows of comments.
 _BY_HAND = """
     SELECT submission.student_id, cell.name, grade.manual_score, grade.extra_credit,
            grade.needs_manual_grade, NULL
     FROM grade
     JOIN base_cell cell ON cell.id = grade.cell_id
-    JOIN submitted_notebook handed ON handed.id = grade.notebook_id
-    JOIN submitted_assignment submission ON submission.id = handed.assignment_id
+    JOIN submitted_notebook submitted ON submitted.id = grade.notebook_id
+    JOIN submitted_assignment submission ON submission.id = submitted.assignment_id
     WHERE grade.manual_score IS NOT NULL OR grade.extra_credit IS NOT NULL
     UNION ALL
     SELECT submission.student_id, cell.name, NULL, NULL, NULL, comment.manual_comment
     FROM comment
     JOIN base_cell cell ON cell.id = comment.cell_id
-    JOIN submitted_notebook handed ON handed.id = comment.notebook_id
-    JOIN submitted_assignment submission ON submission.id = handed.assignment_id
+    JOIN submitted_notebook submitted ON submitted.id = comment.notebook_id
+    JOIN submitted_assignment submission ON submission.id = submitted.assignment_id
     WHERE comment.manual_comment != ''
 """
 _UNTOUCHED = """
-    SELECT submission.id, handed.id
-    FROM submitted_notebook handed
-    JOIN notebook ON notebook.id = handed.notebook_id
-    JOIN submitted_assignment submission ON submission.id = handed.assignment_id
-    WHERE submission.student_id = ? AND notebook.name = ? AND NOT handed.flagged
-    AND handed.id NOT IN (
+    SELECT submission.id, submitted.id
+    FROM submitted_notebook submitted
+    JOIN notebook ON notebook.id = submitted.notebook_id
+    JOIN submitted_assignment submission ON submission.id = submitted.assignment_id
+    WHERE submission.student_id = ? AND notebook.name = ? AND NOT submitted.flagged
+    AND submitted.id NOT IN (
         SELECT notebook_id FROM grade WHERE manual_score IS NOT NULL OR extra_credit IS NOT NULL
         UNION SELECT notebook_id FROM comment WHERE manual_comment != ''
     )
 """
 _FLAGGED = """
     SELECT submission.student_id, notebook.name
-    FROM submitted_notebook handed
-    JOIN notebook ON notebook.id = handed.notebook_id
-    JOIN submitted_assignment submission ON submission.id = handed.assignment_id
-    WHERE handed.flagged
+    FROM submitted_notebook submitted
+    JOIN notebook ON notebook.id = submitted.notebook_id
+    JOIN submitted_assignment submission ON submission.id = submitted.assignment_id
+    WHERE submitted.flagged
 """
 
 
@@ -91,10 +92,10 @@ def _stored_time(moment: datetime | None) -> str | None:
 
 
 class Gradebook:
-    """Each method is one transaction. None writes a manual score or comment."""
+    """Each method is one transaction. No method writes a manual score or comment."""
 
     def __init__(self, path: Path) -> None:
-        self._cells: dict[str, str] = {}
+        self._cell_ids: dict[tuple[str, str], str] = {}  # by nbgrader's type and name
         self._lessons: dict[str, tuple[str, str]] = {}
         self._db = sqlite3.connect(path, timeout=_WAIT, isolation_level="IMMEDIATE")
         if not self._db.execute("SELECT 1 FROM sqlite_master").fetchone():
@@ -127,14 +128,16 @@ class Gradebook:
                 key,
                 {"timestamp": _stored_time(entry.handed_in), "extension": _stored_time(extension)},
             )
-            handed = self._put(
+            submitted_id = self._put(
                 "submitted_notebook",
                 {"assignment_id": submission, "notebook_id": notebook},
                 {"late_submission_penalty": entry.penalty or None},
                 initially={"flagged": False},
             )
             for exercise in lesson.exercises:
-                self._put_grade(handed, exercise, entry.scores[exercise.id], exercise.id in changed)
+                self._put_grade(
+                    submitted_id, exercise, entry.scores[exercise.id], exercise.id in changed
+                )
 
     def set_due_date(self, lesson: LessonInfo) -> None:
         with self._db:
@@ -145,10 +148,10 @@ class Gradebook:
         """Delete the student's entry for this lesson, unless a person has added to it."""
         with self._db:
             where = [student.safe_id, lesson]
-            for submission, handed in self._db.execute(_UNTOUCHED, where).fetchall():
+            for submission, submitted_id in self._db.execute(_UNTOUCHED, where).fetchall():
                 for table in ("grade", "comment"):
-                    self._db.execute(f"DELETE FROM {table} WHERE notebook_id = ?", [handed])
-                self._db.execute("DELETE FROM submitted_notebook WHERE id = ?", [handed])
+                    self._db.execute(f"DELETE FROM {table} WHERE notebook_id = ?", [submitted_id])
+                self._db.execute("DELETE FROM submitted_notebook WHERE id = ?", [submitted_id])
                 self._db.execute("DELETE FROM submitted_assignment WHERE id = ?", [submission])
             if self._find("submitted_assignment", {"student_id": student.safe_id}) is None:
                 self._db.execute("DELETE FROM student WHERE id = ?", [student.safe_id])
@@ -180,21 +183,26 @@ class Gradebook:
         self._put("student", {"id": student.safe_id}, {k: v for k, v in values.items() if v})
 
     def _put_grade(
-        self, handed: str, exercise: ExerciseInfo, score: float | None, changed: bool
+        self, submitted_id: str, exercise: ExerciseInfo, score: float | None, changed: bool
     ) -> None:
         grade = self._put(
             "grade",
-            {"notebook_id": handed, "cell_id": self._cells[f"GradeCell {exercise.grade_id}"]},
+            {
+                "notebook_id": submitted_id,
+                "cell_id": self._cell_ids["GradeCell", exercise.grade_id],
+            },
             {"auto_score": score},
             initially={"needs_manual_grade": False},
         )
+        # Without a manual score, nbgrader's flag says that there is no automatic one either.
+        # With one, we use the flag to say that the answer has changed since it was given.
         self._db.execute(
             "UPDATE grade SET needs_manual_grade = CASE WHEN manual_score IS NULL"
             " THEN ? ELSE needs_manual_grade OR ? END WHERE id = ?",
             [score is None, changed, grade],
         )
-        cell = self._cells[f"SolutionCell {exercise.answer_id}"]
-        self._put("comment", {"notebook_id": handed, "cell_id": cell})
+        cell = self._cell_ids["SolutionCell", exercise.answer_id]
+        self._put("comment", {"notebook_id": submitted_id, "cell_id": cell})
 
     def _register(self, lesson: LessonInfo) -> tuple[str, str]:
         """The ids of a lesson's assignment and notebook, with its cells brought up to date."""
@@ -227,7 +235,8 @@ class Gradebook:
         return assignment, notebook
 
     def _cell(self, kind: str, key: dict[str, str]) -> str:
-        self._cells[f"{kind} {key['name']}"] = row = self._put("base_cell", key | {"type": kind})
+        row = self._put("base_cell", key | {"type": kind})
+        self._cell_ids[kind, key["name"]] = row
         return row
 
     def _find(self, table: str, key: dict[str, Any]) -> str | None:

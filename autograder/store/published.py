@@ -21,11 +21,15 @@ class PublishedScore:
 class PublishedGrade:
     """One student's grade in one assignment of an LMS."""
 
-    grade: float | None  # ours; None if we have none to give
-    in_lms: str  # what the LMS holds once every upload has been imported
-    known: list[float]  # what we have given or replaced, so any other grade is somebody's edit
-    in_upload: bool
     changed_at: str  # when our grade last changed
+    given: float | None = None  # the last grade that we put into an upload
+    in_lms: str = ""  # what the LMS holds once every upload has been imported
+    # What the LMS may hold without anybody having edited it: our grades and what they replace.
+    known: list[float] = field(default_factory=list)
+    was_edited: bool = False  # in the LMS, since our grade last changed
+    in_upload: bool = False
+    is_withheld: bool = False  # we have no grade to give at present
+    is_stranded: bool = False  # the student or the lesson is no longer in the results
 
 
 @dataclass
@@ -33,7 +37,7 @@ class PublishedColumn:
     title: str
     lessons: list[str]
     maximum: float
-    is_real: bool  # it is an assignment that the LMS is known to have
+    is_in_use: bool  # the class is known to use this LMS
     grades: dict[str, PublishedGrade] = field(default_factory=dict)  # by student
 
 
@@ -47,6 +51,7 @@ class MarkChange:
     is_fall: bool
     serial: int = 0
     points_before: float | None = None  # of its one lesson, to tell when a fall has been undone
+    stranded_in: str = ""  # the key of the column whose stranded grades this is about
 
 
 @dataclass

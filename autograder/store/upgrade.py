@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass
 
+from autograder.store.facts import Lms, digest
 from autograder.store.formats import FORMAT, Document
 from autograder.store.published import MarkChange
-from autograder.store.records import Lms, digest
 
 
 @dataclass

@@ -9,14 +9,17 @@ from dp_lessons.time_limits import CELL_SECONDS
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "lessons", nargs="*", metavar="LESSON", help="numbers, names or paths (default: all)"
+        "lessons",
+        nargs="*",
+        metavar="LESSON",
+        help="a lesson's number or name, or a notebook's path (default: all lessons)",
     )
     parser.add_argument("--dir", type=Path, help="your course folder (default: here, or ./work)")
     parser.add_argument(
         "--timeout",
         type=_seconds,
         default=CELL_SECONDS,
-        help="seconds a cell (default: %(default)s)",
+        help="interrupt a cell after this many seconds (default: %(default)s)",
     )
 
 
@@ -28,7 +31,7 @@ def _seconds(text: str) -> int:
 
 def run(args: argparse.Namespace) -> int:
     from dp_lessons.exercises.progress import STATE_FOLDER, record
-    from dp_lessons.workspace.files import find_folder, find_notebook, lessons_in
+    from dp_lessons.workspace.notebook_files import find_folder, find_notebook, lessons_in
     from dp_lessons.workspace.saved_notebook import run_saved
 
     paths = [find_notebook(name, args.dir, renamed=True) for name in args.lessons]
@@ -39,8 +42,8 @@ def run(args: argparse.Namespace) -> int:
         checked = run_saved(path, args.timeout)
         with contextlib.suppress(OSError):  # the checks cannot tell a renamed notebook's folder
             (path.parent / STATE_FOLDER).mkdir(exist_ok=True)
-        for item, (status, *_) in checked.results.items():
-            record(item.id, "failed" if status == "timeout" else status, path.parent)
+        for item, outcome in checked.results.items():
+            record(item.id, outcome.status, path.parent)
         complete.append(checked.show())
     print("Grading also tries other GPU counts, shapes and seeds.")
     return 0 if all(complete) else 1

@@ -24,14 +24,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a function without arguments that returns (module, args) or (module, args, kwargs); "
         "with --ranks, a script, which really runs and so writes its files",
     )
-    parser.add_argument("rest", nargs=argparse.REMAINDER, metavar="ARGS", help="for the script")
+    parser.add_argument(
+        "rest", nargs=argparse.REMAINDER, metavar="ARGS", help="the script's own arguments"
+    )
     parser.set_defaults(parser=parser)
-    parser.add_argument("--html", type=Path, metavar="FILE", help="write a page with the pictures")
+    parser.add_argument(
+        "--html",
+        type=Path,
+        metavar="FILE",
+        help="write the findings and their pictures to this HTML file",
+    )
     job = parser.add_argument_group("for a DDP or FSDP script")
-    job.add_argument("--ranks", type=int, metavar="N", help="run it in N ranks, as torchrun would")
+    job.add_argument(
+        "--ranks", type=int, metavar="N", help="run the script in N ranks, as torchrun would"
+    )
     job.add_argument("--nodes", type=int, metavar="M", help="share the ranks among M computers")
     job.add_argument("--steps", type=int, metavar="N", help="stop after N optimizer steps")
-    job.add_argument("--timeout", type=float, metavar="SECONDS", help="stop then (default: 120)")
+    job.add_argument(
+        "--timeout",
+        type=float,
+        metavar="SECONDS",
+        help="stop the run after this many seconds (default: 120)",
+    )
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
     about = "accept a known finding, so that it leaves the status at 0; may be repeated"
     parser.add_argument("--ignore", action="append", default=[], metavar="KIND[:PATH]", help=about)

@@ -10,7 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from dp_lessons.workspace.files import find_notebook, reset
+    from dp_lessons.workspace.notebook_files import find_notebook, reset
 
     notebook = find_notebook(args.lesson, args.dir)
     kept = reset(notebook)

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="how many GPUs the script sees (default: 2, or one for each rank of a node)",
     )
     parser.add_argument(
-        "--memory", metavar="SIZE", help="each GPU's limit, such as 64MiB; counts from the start"
+        "--memory", metavar="SIZE", help="limit each GPU's memory to this size, such as 64MiB"
     )
     parser.add_argument("--ranks", type=int, metavar="N", help="start N ranks, as torchrun would")
     parser.add_argument(

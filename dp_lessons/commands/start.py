@@ -23,8 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from dp_lessons.workspace import WorkspaceError, copy_course, find_folder
-    from dp_lessons.workspace.files import DEFAULT_FOLDER, START_PAGE
+    from dp_lessons.errors import WorkspaceError
+    from dp_lessons.workspace.notebook_files import (
+        DEFAULT_FOLDER,
+        START_PAGE,
+        copy_course,
+        find_folder,
+    )
 
     try:
         folder = args.folder or find_folder()

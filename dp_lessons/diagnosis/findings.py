@@ -86,7 +86,8 @@ def group_text(group: list[Finding]) -> str:
         )
 
     head = group[0]
-    lines = [f"{head.severity.upper()}{' (ignored)' * head.ignored}: {head.title} [{head.kind}]"]
+    ignored = " (ignored)" if head.ignored else ""
+    lines = [f"{head.severity.upper()}{ignored}: {head.title} [{head.kind}]"]
     for found in group[:MOST_LISTED]:
         if "\n" in found.evidence:  # a line for each rank, with its place
             lines.append(textwrap.indent(found.evidence, "  "))

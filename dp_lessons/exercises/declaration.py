@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from dp_lessons.exercises import texts
+from dp_lessons.exercises.predictions import Predictions
 from dp_lessons.exercises.trial import Trial
 from dp_lessons.exercises.verdict import Case, Mistake
 
@@ -12,9 +13,19 @@ ExerciseKind = Literal["predict", "code", "ddp", "written"]
 
 # Two even shards come first, since that is where most people meet a failure.
 VISIBLE_CASES: dict[ExerciseKind, tuple[Case, ...]] = {
-    "predict": (Case(2, 8, 3, 0),),
-    "code": (Case(2, 8, 3, 0), Case(1, 6, 3, 1), Case(3, 8, 4, 2), Case(4, 11, 4, 3)),
-    "ddp": (Case(2, 8, 3, 0), Case(1, 5, 3, 1), Case(3, 9, 4, 2), Case(4, 8, 2, 3, nodes=2)),
+    "predict": (Case(gpus=2, rows=8, width=3, seed=0),),
+    "code": (
+        Case(gpus=2, rows=8, width=3, seed=0),
+        Case(gpus=1, rows=6, width=3, seed=1),
+        Case(gpus=3, rows=8, width=4, seed=2),
+        Case(gpus=4, rows=11, width=4, seed=3),
+    ),
+    "ddp": (
+        Case(gpus=2, rows=8, width=3, seed=0),
+        Case(gpus=1, rows=5, width=3, seed=1),
+        Case(gpus=3, rows=9, width=4, seed=2),
+        Case(gpus=4, rows=8, width=2, seed=3, nodes=2),
+    ),
     "written": (),
 }
 Test = Callable[[Any, Trial], None]
@@ -56,6 +67,13 @@ class Declaration:
     @property
     def cases(self) -> tuple[Case, ...]:
         return self.own_cases or VISIBLE_CASES[self.kind]
+
+    @property
+    def partial_credit_parts(self) -> tuple[Part, ...]:
+        """Those that earn points only under partial credit. Each prediction is one."""
+        if isinstance(self.test, Predictions):
+            return tuple(Part(key, test) for key, test in self.test.one_by_one().items())
+        return self.pieces
 
     @property
     def starter(self) -> str:

@@ -1,72 +1,76 @@
 """Verdicts, hints and errors as HTML in a notebook, and as text anywhere else."""
 
 import sys
-from html import escape
+from collections.abc import Sequence
 from typing import Any
 
 from dp_lessons.exercises.declaration import Declaration
-from dp_lessons.exercises.verdict import Verdict
-from dp_lessons.render.html import card, prose
+from dp_lessons.exercises.verdict import Status, Verdict
+from dp_lessons.render.html import render
 
-LOOKS = {"passed": ("#2e9e5b", "✔"), "failed": ("#d9730d", "✘"), "not_attempted": ("#888888", "○")}
-_CODE = 'style="white-space:pre-wrap;margin:.3em 0;background:none"'
+# Each status's colour and sign.
+LOOKS = {
+    Status.PASSED: ("#2e9e5b", "✔"),
+    Status.FAILED: ("#d9730d", "✘"),
+    Status.NOT_ATTEMPTED: ("#888888", "○"),
+}
+_BLUE, _RED = "#3b7dd8", "#d64545"
 
 
 def verdict(exercise: Declaration, result: Verdict) -> None:
-    colour, mark = LOOKS[result.status]
+    colour, sign = LOOKS[result.status]
     heading, _, rest = result.message.partition(":")
-    body = f"<b>{mark} {heading}:</b>{prose(rest)}"
-    text = result.message
+    text, footer = result.message, ""
+    has_picture = exercise.kind != "predict"
     if not result:
-        more = "ex.hint() for a hint"
-        if exercise.kind != "predict":
-            more += ", ex.picture() to see this run"
-        text += f"\n{more}"
-        body += _folded_hints(exercise.hints)
-        if exercise.kind != "predict" and result.status == "failed":
-            body += prose("To see this run, put `ex.picture()` in a new cell.")
+        text += "\nex.hint() for a hint"
+    if not result and has_picture:
+        text += ", ex.picture() to see this run"
+    if result.status == Status.FAILED and has_picture:
+        footer = "To see this run, put `ex.picture()` in a new cell."
+    hints = () if result else exercise.hints
     # `dp-lessons check` reads the result from here.
-    record: dict[str, Any] = {
+    record = {
         "exercise": exercise.id,
-        "status": result.status,
+        "status": str(result.status),
         "message": result.message,
+        "points": exercise.points * result.share,
     }
-    record["points"] = exercise.points * result.share
-    _show(text, _box(colour, body), {"dp_lessons": record})
+    html = _html(colour, f"{sign} {heading}:", rest, hints=hints, footer=footer)
+    _show(text, html, {"dp_lessons": record})
 
 
 def hints(exercise: Declaration, count: int) -> None:
-    lines = [f"{exercise.title}:"] + [
-        f"Hint {number} of {len(exercise.hints)}: {hint}"
-        for number, hint in enumerate(exercise.hints[:count], 1)
-    ]
+    lines = [f"{exercise.title}:"]
+    for number, hint in enumerate(exercise.hints[:count], 1):
+        lines.append(f"Hint {number} of {len(exercise.hints)}: {hint}")
     note("\n".join(lines))
 
 
 def solution(exercise: Declaration, source: str) -> None:
     heading = f"{exercise.title}: the reference answer"
-    body = f"<b>{escape(heading)}</b><pre {_CODE}>{escape(source)}</pre>"
-    _show(f"{heading}\n\n{source}", _box("#3b7dd8", body))
+    _show(f"{heading}\n\n{source}", _html(_BLUE, heading, code=source))
 
 
 def note(text: str) -> None:
-    _show(text, _box("#3b7dd8", prose(text)))
+    _show(text, _html(_BLUE, text=text))
 
 
 def error(text: str) -> None:
-    _show(text, _box("#d64545", f"<pre {_CODE}>{escape(text)}</pre>"))
+    _show(text, _html(_RED, code=text))
 
 
-def _folded_hints(remaining: tuple[str, ...], number: int = 1) -> str:
+def _html(
+    colour: str,
+    heading: str = "",
+    text: str = "",
+    code: str = "",
+    hints: Sequence[str] = (),
+    footer: str = "",
+) -> str:
     """Each hint unfolds to offer the next."""
-    if not remaining:
-        return ""
-    inner = prose(remaining[0]) + _folded_hints(remaining[1:], number + 1)
-    return f'<details><summary style="cursor:pointer">Hint {number}</summary>{inner}</details>'
-
-
-def _box(colour: str, body: str) -> str:
-    return card(colour, body, "white-space:pre-wrap")
+    parts = {"heading": heading, "text": text, "code": code, "hints": hints, "footer": footer}
+    return render("message.html", colour=colour, **parts)
 
 
 def _show(text: str, html: str, metadata: dict[str, Any] | None = None) -> None:

@@ -13,9 +13,9 @@ import torch
 
 from dp_lessons.exercises import texts, tracebacks
 from dp_lessons.exercises.declaration import Declaration, Part
-from dp_lessons.exercises.predictions import Predictions, is_blank
+from dp_lessons.exercises.predictions import is_blank
 from dp_lessons.exercises.trial import Trial
-from dp_lessons.exercises.verdict import Case, Failure, Verdict
+from dp_lessons.exercises.verdict import Case, Failure, Status, Verdict
 from dp_lessons.exercises.watching import Intercepted, intercepting
 from dp_lessons.gpus import RankTimeout, simulated_gpus, using_gpus
 from dp_lessons.gpus.patches.replicas import scheduled_replicas
@@ -29,7 +29,7 @@ _OVERLAPPING = (2, 3)
 
 
 @dataclass(frozen=True)
-class Found:
+class FailedTrial:
     failure: Failure
     trial: Trial
 
@@ -37,45 +37,51 @@ class Found:
 def judge(exercise: Declaration, answer: Any, cases: Sequence[Case]) -> Verdict:
     """Judge by behaviour. The starter is recognised only to word a failure more kindly."""
     if exercise.kind == "predict" and is_blank(answer):
-        return _plain("not_attempted", "Not attempted: replace each ... with your prediction.")
-    failures = {part: _first_failure(exercise, part, answer, cases) for part in _parts(exercise)}
-    found = next(filter(None, failures.values()), None)
-    if found is None:
-        return replace(_plain("passed", f"Passed: {_praise(exercise, cases)}"), share=1.0)
-    failure = found.failure
+        return _plain(Status.NOT_ATTEMPTED, "Not attempted: replace each ... with your prediction.")
+    failures = _failures(exercise, _parts(exercise), answer, cases)
+    first = next(filter(None, failures.values()), None)
+    if first is None:
+        return replace(_plain(Status.PASSED, f"Passed: {_praise(exercise, cases)}"), share=1.0)
+
+    failure = first.failure
     if exercise.kind != "predict" and texts.is_starter(exercise.starter, exercise.answer, answer):
         message = "Not attempted: this is still the starter code."
-        if not failure.problem.endswith("NotImplementedError"):
+        if not failure.is_stub:
             message += f"\nAs it stands, {failure.detail}"
-        return _plain("not_attempted", message)
+        return _plain(Status.NOT_ATTEMPTED, message)
+
     advice = f"\n{failure.mistake.advice}" if failure.mistake else ""
     message = feedback = f"Not yet: {failure.detail}{advice}"
-    if found.trial.case.hidden:
+    if first.trial.case.hidden:
         where = "".join(f"\n{line}" for line in failure.lines)
         feedback = (
             "Not yet: the visible checks pass, but with another number of GPUs, other shapes or "
             f"other values, {failure.problem}.{where}{advice}"
         )
-    passed = [part for part, each in failures.items() if each is None]
     if exercise.parts:
+        passed = [part.name for part, failed in failures.items() if failed is None]
         tally = f"\n{len(passed)} of {len(failures)} parts pass"
-        tally += f": {listing(part.name for part in passed)}." if passed else "."
+        tally += f": {listing(passed)}." if passed else "."
         message, feedback = message + tally, feedback + tally
     label = failure.mistake.label if failure.mistake else None
-    share = _share(passed, list(failures))
-    return Verdict("failed", message, feedback, label, share, failure.error)
+    return Verdict(Status.FAILED, message, feedback, label, _share(failures), failure.error)
 
 
 def partial_share(exercise: Declaration, answer: Any, cases: Sequence[Case]) -> float:
     """What a failed answer earns where the course gives partial credit."""
-    pieces = list(exercise.pieces)
-    if isinstance(exercise.test, Predictions):
-        pieces = [Part(key, test) for key, test in exercise.test.one_by_one().items()]
-    return _share([p for p in pieces if not _first_failure(exercise, p, answer, cases)], pieces)
+    return _share(_failures(exercise, exercise.partial_credit_parts, answer, cases))
 
 
-def _share(passed: list[Part], parts: list[Part]) -> float:
-    return sum(part.weight for part in passed) / (sum(part.weight for part in parts) or 1)
+def _failures(
+    exercise: Declaration, parts: Sequence[Part], answer: Any, cases: Sequence[Case]
+) -> dict[Part, FailedTrial | None]:
+    return {part: _first_failure(exercise, part, answer, cases) for part in parts}
+
+
+def _share(failures: dict[Part, FailedTrial | None]) -> float:
+    """The weight of the parts that passed, as a share of all."""
+    passed = sum(part.weight for part, failed in failures.items() if failed is None)
+    return passed / sum(part.weight for part in failures) if passed else 0.0
 
 
 def _parts(exercise: Declaration) -> tuple[Part, ...]:
@@ -86,11 +92,11 @@ def _parts(exercise: Declaration) -> tuple[Part, ...]:
 
 def _first_failure(
     exercise: Declaration, part: Part, answer: Any, cases: Sequence[Case]
-) -> Found | None:
+) -> FailedTrial | None:
     for case in cases:
         trial = Trial(case)
         if failure := _attempt(exercise, part, answer, trial):
-            return Found(failure, trial)
+            return FailedTrial(failure, trial)
     return None
 
 
@@ -122,7 +128,7 @@ def _attempt(exercise: Declaration, part: Part, answer: Any, trial: Trial) -> Fa
         except (Exception, SystemExit) as error:
             report = tracebacks.summarise(error)
             ours = isinstance(error, _OUR_FAULTS) and not isinstance(error, RankTimeout)
-            if ours and not report.lines:
+            if ours and not report.learner_frames:
                 raise
             return _explain(exercise, report, trial)
     return None
@@ -131,9 +137,16 @@ def _attempt(exercise: Declaration, part: Part, answer: Any, trial: Trial) -> Fa
 def _explain(exercise: Declaration, report: tracebacks.Report, trial: Trial) -> Failure:
     known = exercise.errors.items()
     mistake = next((m for pattern, m in known if re.search(pattern, report.cause, re.S)), None)
+    if report.failed_assertion:
+        # The statement is in the bundle, but its message may hold a hidden case's values.
+        problem = f"the check's `{report.failed_assertion}` did not hold"
+        _, _, message = report.cause.partition(": ")
+        ending = f": {message}" if message else "."
+        return Failure(problem, f"{problem} {trial.context}{ending}", mistake)
     problem = f"your answer raised {report.kind}"
     detail = f"{problem} {trial.context}:\n{report}"
-    return Failure(problem, detail, mistake, report.lines[-2:], report.cause)
+    is_stub = report.kind == NotImplementedError.__name__
+    return Failure(problem, detail, mistake, report.learner_frames[-2:], report.cause, is_stub)
 
 
 @contextlib.contextmanager
@@ -165,13 +178,13 @@ def _praise(exercise: Declaration, cases: Sequence[Case]) -> str:
         return "every prediction is right."
     if not cases[0].gpus:
         return "your answer holds for every input that was tried."
-    *some, last = sorted({case.gpus for case in cases})
-    counts = f"{', '.join(map(str, some))} and {last}" if some else str(last)
-    if exercise.kind == "ddp":
-        nodes = ", and across nodes" * any(case.nodes > 1 for case in cases)
-        return f"your answer holds on {counts} ranks{nodes}."
-    return f"your answer holds on {counts} GPU{'s' * (counts != '1')}."
+    gpus = sorted({case.gpus for case in cases})
+    if exercise.kind != "ddp":
+        return f"your answer holds on {listing(gpus)} {'GPU' if gpus == [1] else 'GPUs'}."
+    if any(case.nodes > 1 for case in cases):
+        return f"your answer holds on {listing(gpus)} ranks, and across nodes."
+    return f"your answer holds on {listing(gpus)} ranks."
 
 
-def _plain(status: Any, message: str) -> Verdict:
+def _plain(status: Status, message: str) -> Verdict:
     return Verdict(status, message, message)

@@ -9,7 +9,8 @@ import os
 import sys
 from pathlib import Path
 
-from dp_lessons.exercises.texts import lesson_stem
+from dp_lessons.exercises.verdict import Status
+from dp_lessons.layout import lesson_stem
 
 FORMAT = 1
 STATE_FOLDER = ".dp-lessons"
@@ -21,7 +22,7 @@ def notebooks_folder() -> Path:
     return Path(getattr(ipython and ipython.get_ipython(), "starting_dir", ""))
 
 
-def record(exercise_id: str, status: str, folder: Path | None = None) -> None:
+def record(exercise_id: str, status: Status, folder: Path | None = None) -> None:
     """Note a verdict if `folder` holds the course. A read-only folder must not spoil a check."""
     folder = folder or notebooks_folder()
     with contextlib.suppress(OSError):
@@ -35,12 +36,12 @@ def record(exercise_id: str, status: str, folder: Path | None = None) -> None:
             draft.replace(path)
 
 
-def recall(exercise_id: str, folder: Path) -> str:
+def recall(exercise_id: str, folder: Path) -> Status:
     """The noted status. A missing or damaged note is made again by the next check."""
     try:
-        return str(json.loads(_path(folder, exercise_id).read_bytes())["status"])
+        return Status(json.loads(_path(folder, exercise_id).read_bytes())["status"])
     except (OSError, ValueError, KeyError, TypeError):
-        return "not_attempted"
+        return Status.NOT_ATTEMPTED
 
 
 def _path(folder: Path, exercise_id: str) -> Path:

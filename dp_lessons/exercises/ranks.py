@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from dp_lessons.exercises.definition import Exercise
 from dp_lessons.exercises.trial import Trial, is_close
 from dp_lessons.exercises.verdict import Mistake
-from dp_lessons.gpus.collectives.calls import Collective
+from dp_lessons.gpus.collectives.calls import Collective, Origin
 from dp_lessons.gpus.collectives.job import job
+from dp_lessons.gpus.known_errors import COMMON_ERRORS
 from dp_lessons.gpus.torch_versions import OFF_DEVICE_PATTERN
 
 WRONG_GPU = Mistake(
@@ -23,21 +24,12 @@ WRONG_GPU = Mistake(
     "Each rank needs its own GPU. `LOCAL_RANK` counts on its node, as GPUs do; `RANK` does not.",
 )
 RANK_ERRORS = {
-    "process group has not been initialized": Mistake(
-        "no process group", "Call `dist.init_process_group` before anything that needs the others."
-    ),
-    "No backend type associated": Mistake("CPU tensor with NCCL", "NCCL carries GPU tensors only."),
     f"Duplicate GPU|changed GPU|{OFF_DEVICE_PATTERN}": WRONG_GPU,
     "RankTimeout|CollectiveError": Mistake(
         "a rank waits for ever",
         "Every rank must make the same collective calls, in the same order.",
     ),
-    "invalid device ordinal": WRONG_GPU,
-    "same device": Mistake(
-        "mixes devices",
-        "One of these tensors is not on this rank's GPU. Was it never moved there, or did it come "
-        "from another rank inside a pickled object?",
-    ),
+    **{error.pattern: Mistake(error.label, error.advice) for error in COMMON_ERRORS},
     "default process group twice": Mistake("joins twice", "The group is already joined here."),
 }
 DRIFT = Mistake(
@@ -133,7 +125,7 @@ def trained(train: Callable[..., Any], model: nn.Module, *args: Any) -> Training
     model.register_forward_pre_hook(note, with_kwargs=True)
     with collectives_made() as made:
         train(model, *args)
-    used_ddp = any(call.purpose.startswith("DDP's backward") for call in made)
+    used_ddp = any(call.origin in (Origin.DDP_GRADIENTS, Origin.DDP_HOOK) for call in made)
     return Training(
         {name: value.cpu() for name, value in model.state_dict().items()}, calls, used_ddp
     )

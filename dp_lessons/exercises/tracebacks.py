@@ -13,7 +13,7 @@ import torch
 
 from dp_lessons.exercises import display
 from dp_lessons.gpus import RankError
-from dp_lessons.layout import OUR_FOLDERS, own_lessons
+from dp_lessons.layout import OUR_FOLDERS, PACKAGE, own_lessons
 
 _LIBRARIES = (
     str(Path(torch.__file__).parent),
@@ -22,6 +22,7 @@ _LIBRARIES = (
     sysconfig.get_path("purelib"),
     "<frozen",
 )
+_LONGEST_CAUSE = 700
 _FRAME = re.compile(r'  File "(.+)", line (\d+), in (.+)\n((?:    .*\n)*)')
 _TRACEBACK = re.compile(r"(?:Original )?Traceback \(most recent call last\):\n")
 
@@ -32,35 +33,71 @@ class Report:
 
     kind: str
     origin: str
-    lines: tuple[str, ...]
+    learner_frames: tuple[str, ...]
     cause: str
+    failed_assertion: str = ""  # the statement, if it is a plain `assert` of a lesson's checks
 
     def __str__(self) -> str:
-        deeper = [line for line in self.lines if ", in <module>" not in line] or self.lines
+        frames = self.learner_frames
+        deeper = [frame for frame in frames if ", in <module>" not in frame] or frames
         return "\n".join(filter(None, [self.origin, *deeper[-2:], self.cause]))
+
+
+@dataclass(frozen=True)
+class _Relayed:
+    heading: str
+    stack: str
+    cause: str
 
 
 def summarise(error: BaseException) -> Report:
     kind, origin = type(error).__name__, ""
     stack = "".join(traceback.format_tb(error.__traceback__))
     cause = f"{kind}: {error}"
-    # Replicas and ranks relay their traceback as text inside the message.
-    if len(parts := _TRACEBACK.split(cause)) > 1:
-        origin = parts[0].strip()
-        frames = list(_FRAME.finditer(parts[-1]))
-        stack += parts[-1]
-        cause = parts[-1][frames[-1].end() :] if frames else parts[-1]
-        cause = re.sub(r"^(\w+\.)+", "", cause)  # the exception's module
-        if isinstance(error, RankError):
-            kind, origin = cause.partition(":")[0].strip(), origin.partition(": ")[2]
-    checks = [f"{folder}{os.sep}" for folder in [own_lessons()] if folder]
-    lines = tuple(
-        f"  {_cell(path)}line {number}, in {function}: {code.strip().partition(chr(10))[0]}"
-        for path, number, function, code in _FRAME.findall(stack)
-        if not path.startswith((*_LIBRARIES, *checks))
+    if relayed := _relayed(cause):
+        origin, cause = relayed.heading, relayed.cause
+        stack += relayed.stack
+        if isinstance(error, RankError):  # its own type says nothing of what went wrong
+            kind = cause.partition(":")[0]
+            origin = origin.removeprefix(f"{type(error).__name__}: ")
+    if len(cause) > _LONGEST_CAUSE:
+        cause = f"{cause[:_LONGEST_CAUSE]} ..."
+
+    folders = (PACKAGE / "lessons", own_lessons())
+    check_folders = tuple(f"{folder}{os.sep}" for folder in folders if folder)
+    frames = _FRAME.findall(stack)
+    learner_frames = tuple(
+        f"  {_cell(path)}line {number}, in {function}: {_first_line(code)}"
+        for path, number, function, code in frames
+        if not path.startswith((*_LIBRARIES, *check_folders))
     )
-    cause = cause.strip()
-    return Report(kind, origin, lines, cause if len(cause) <= 700 else cause[:700] + " ...")
+    failed_assertion = ""
+    if frames and cause.startswith("AssertionError"):
+        path, _, _, code = frames[-1]
+        if path.startswith(check_folders):
+            failed_assertion = _first_line(code)
+    return Report(kind, origin, learner_frames, cause.strip(), failed_assertion)
+
+
+def _relayed(message: str) -> _Relayed | None:
+    """Replicas and ranks relay an error as text inside the message of another:
+
+    RuntimeError: Caught RuntimeError in replica 1 on device 1.
+    Original Traceback (most recent call last):
+      File "model.py", line 7, in forward
+    RuntimeError: Expected all tensors to be on the same device
+    """
+    heading, *tracebacks = _TRACEBACK.split(message)
+    if not tracebacks:
+        return None
+    stack = tracebacks[-1]
+    end_of_frames = max((frame.end() for frame in _FRAME.finditer(stack)), default=0)
+    cause = re.sub(r"^(\w+\.)+", "", stack[end_of_frames:])  # without the exception's module
+    return _Relayed(heading.strip(), stack, cause.strip())
+
+
+def _first_line(code: str) -> str:
+    return code.strip().partition("\n")[0]
 
 
 def _cell(path: str) -> str:

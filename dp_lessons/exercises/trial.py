@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from dp_lessons.exercises.verdict import Case, Failure, Mistake
 from dp_lessons.exercises.watching import ReplicaForward, Watch
 from dp_lessons.gpus import launch
+from dp_lessons.introspect.torch_internals import all_close
 from dp_lessons.introspect.values import tensors_in
 from dp_lessons.render.pictured import Pictured
 from dp_lessons.render.wording import clip, count
@@ -45,7 +46,8 @@ class Trial:
         place = "on 1 GPU" if self.gpus == 1 else f"on {self.gpus} GPUs"
         if self._has_ranks:
             place = f"on {count(self.gpus, 'rank')}"
-            place += f" over {self.case.nodes} nodes" * (self.case.nodes > 1)
+            if self.case.nodes > 1:
+                place += f" over {self.case.nodes} nodes"
         if "on the CPU" in self._doing or not self.case.gpus:
             place = ""
         return " ".join(filter(None, [self._doing, place])) + self._inputs
@@ -200,8 +202,7 @@ def columns(count: int) -> Callable[[ReplicaForward], bool]:
 
 def is_close(actual: Tensor, expected: Tensor, tolerance: float | None = None) -> bool:
     limit = tolerance or (1e-9 if expected.dtype == torch.float64 else 1e-4)
-    a, b = (t.detach().cpu().double() for t in (actual, expected))
-    return a.shape == b.shape and torch.allclose(a, b, rtol=limit, atol=limit)
+    return all_close(actual, expected, limit)
 
 
 def _gaps(actual: Tensor, expected: Tensor) -> Tensor:
@@ -213,4 +214,8 @@ def show(value: Any) -> str:
     if not isinstance(value, Tensor):
         return clip(repr(value), 200)
     numbers = [f"{number:.5g}" for number in value.detach().flatten()[:6].tolist()]
-    return f"[{', '.join(numbers)}{', ...' * (value.numel() > 6)}]" if value.dim() else numbers[0]
+    if value.dim() == 0:
+        return numbers[0]
+    if value.numel() > len(numbers):
+        numbers.append("...")
+    return f"[{', '.join(numbers)}]"

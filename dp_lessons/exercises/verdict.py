@@ -1,9 +1,17 @@
 """What goes into a check and what comes out, as plain data."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from enum import StrEnum
+from typing import Any
 
-Status = Literal["passed", "failed", "not_attempted"]
+
+class Status(StrEnum):
+    PASSED = "passed"
+    FAILED = "failed"
+    NOT_ATTEMPTED = "not_attempted"
+
+    def __repr__(self) -> str:
+        return repr(self.value)  # learners see it in a notebook, and compare it with the text
 
 
 @dataclass(frozen=True)
@@ -43,6 +51,7 @@ class Failure(BaseException):
         mistake: Mistake | None = None,
         lines: tuple[str, ...] = (),
         error: str = "",
+        is_stub: bool = False,
     ) -> None:
         super().__init__(detail)
         self.problem = problem
@@ -50,6 +59,7 @@ class Failure(BaseException):
         self.mistake = mistake
         self.lines = lines  # the learner's own, where the answer raised
         self.error = error  # what it raised, as "Type: message"
+        self.is_stub = is_stub  # it raised NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -69,7 +79,7 @@ class Verdict:
 
     @property
     def passed(self) -> bool:
-        return self.status == "passed"
+        return self.status == Status.PASSED
 
     def __bool__(self) -> bool:
         return self.passed

@@ -3,7 +3,11 @@
 docs/simulator.md says what is simulated and how the modules of this package fit together.
 """
 
-from dp_lessons.gpus.errors import NotSimulatedError, SimulatedFigureWarning, UnsupportedTorchError
+from dp_lessons.gpus.simulator_errors import (
+    NotSimulatedError,
+    SimulatedFigureWarning,
+    UnsupportedTorchError,
+)
 
 try:
     from dp_lessons.gpus.collectives.faults import CollectiveError

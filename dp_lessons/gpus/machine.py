@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from dp_lessons.gpus.hardware import MAX_GPUS, Hardware
-from dp_lessons.gpus.ledger import MemoryLedger
+from dp_lessons.gpus.memory_ledger import MemoryLedger
 
 CPU = -1
 DEVICES = tuple(torch.device("cuda", index) for index in range(MAX_GPUS))

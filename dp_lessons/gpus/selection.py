@@ -16,6 +16,7 @@ from dp_lessons.gpus.patcher import Patches
 from dp_lessons.gpus.patches.threads import prepare_autograd
 from dp_lessons.gpus.selftest import self_test
 from dp_lessons.gpus.simulation import Simulation
+from dp_lessons.render.wording import count
 
 _process_wide: Simulation | None = None
 
@@ -37,7 +38,7 @@ def wants_real(n: int, for_ranks: bool = False) -> bool:
     found = real_gpu_count()
     if choice == "real" and found < n:
         raise RuntimeError(
-            f"DP_LESSONS_GPUS=real asks for {n} real GPU{'s' * (n > 1)}, but torch finds {found}. "
+            f"DP_LESSONS_GPUS=real asks for {count(n, 'real GPU')}, but torch finds {found}. "
             "Unset it to use simulated ones."
         )
     return found >= n and not machines
@@ -94,12 +95,12 @@ def provide(hardware: Hardware, simulate: bool = False) -> str:
     n = hardware.gpus
     if simulate or not wants_real(n):
         simulate_for_process(hardware)
-        return f"Using {n} simulated GPU{'s' * (n > 1)}: real PyTorch, computed on the CPU."
+        return f"Using {count(n, 'simulated GPU')}: real PyTorch, computed on the CPU."
     found = real_gpu_count()
     for index in range(found) if hardware.memory else ():
         total = torch.cuda.get_device_properties(index).total_memory
         torch.cuda.set_per_process_memory_fraction(min((hardware.memory or 0) / total, 1.0), index)
-    return f"Using {found} real GPU{'s' * (found > 1)} ({torch.cuda.get_device_name(0)})."
+    return f"Using {count(found, 'real GPU')} ({torch.cuda.get_device_name(0)})."
 
 
 def simulate_as_parent_did() -> None:

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from dp_lessons.gpus.errors import UnsupportedTorchError
 from dp_lessons.gpus.hardware import asked_for
 from dp_lessons.gpus.simulation import Simulation
+from dp_lessons.gpus.simulator_errors import UnsupportedTorchError
 
 
 def _expect(holds: bool, what: str) -> None:

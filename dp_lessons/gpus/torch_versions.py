@@ -19,7 +19,9 @@ IS_UNTESTED = TorchVersion(".".join(torch.__version__.split(".")[:2])) > NEWEST_
 # From 2.15, "nccl" is a new backend. Without a `device_id`, torch binds each group to the GPU of
 # LOCAL_RANK. The group connects at once, and makes its barriers there too.
 HAS_NCCL2 = hasattr(getattr(torch.distributed, "distributed_c10d", None), "_nccl2_device")
-NCCL_CLASSES = ["ProcessGroupNCCL", *["ProcessGroupNCCL2", "ProcessGroupNCCLLazy"] * HAS_NCCL2]
+NCCL_CLASSES = ["ProcessGroupNCCL"]
+if HAS_NCCL2:
+    NCCL_CLASSES += ["ProcessGroupNCCL2", "ProcessGroupNCCLLazy"]
 NCCL_NAMES = ("nccl", "nccl2", "nccl-lazy", "nccl-legacy")
 # What `split_group` gives a rank that is in none of the parts: later, NON_GROUP_MEMBER.
 OUTSIDE_SPLIT = -100 if torch.__version__ >= "2.14" else None

@@ -17,6 +17,7 @@ __all__ = [
     "NEXT_INDICES",
     "TOTAL_NORM",
     "DispatchMode",
+    "all_close",
     "flight_record",
     "hook_tables",
     "in_autograd_function",
@@ -28,6 +29,7 @@ __all__ = [
     "parameters_exposed",
     "plain_attributes",
     "registries",
+    "storage_id",
     "tree_leaves",
 ]
 
@@ -126,3 +128,19 @@ def named_operands(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> di
     """The arguments of one call of an ATen operator, by their names in its schema."""
     names = (argument.name for argument in op._schema.arguments)
     return dict(zip(names, args, strict=False)) | kwargs
+
+
+def storage_id(storage: torch.UntypedStorage) -> int:
+    """The same for every Python object that wraps this storage."""
+    return storage._cdata
+
+
+def all_close(first: torch.Tensor, second: torch.Tensor, tolerance: float) -> bool:
+    """Compare on the CPU in float64, through C++ alone.
+
+    An answer could replace `torch.allclose`, or return a subclass that intercepts it.
+    """
+    methods, functions = torch._C.TensorBase, torch._C._VariableFunctions
+    with torch._C.DisableTorchFunction():
+        a, b = (methods.to(methods.detach(each), "cpu", torch.float64) for each in (first, second))
+        return methods.size(a) == methods.size(b) and functions.allclose(a, b, tolerance, tolerance)

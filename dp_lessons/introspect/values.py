@@ -72,7 +72,9 @@ def _numbers(tensor: torch.Tensor) -> str:
     if tensor.dim() == 0:
         return f"{corner[0]:.6g}"
     shown = [f"{n:.3g}" if isinstance(n, float | complex) else str(n) for n in corner]
-    return "[" + ", ".join(shown + ["…"] * (tensor.numel() > len(shown))) + "]"
+    if tensor.numel() > len(shown):
+        shown.append("…")
+    return f"[{', '.join(shown)}]"
 
 
 def entries(value: Any) -> list[tuple[str, Any]]:

@@ -36,9 +36,9 @@ def on_gpu(batches: list[Batch]) -> list[Batch]:
     return [(x.cuda(), y.cuda()) for x, y in batches]
 
 
-def joined(batches: tuple[Batch, ...] | list[Batch]) -> Batch:
+def concatenated(batches: tuple[Batch, ...] | list[Batch]) -> Batch:
     return torch.cat([x for x, _ in batches]), torch.cat([y for _, y in batches])
 
 
-def error(model: nn.Module, batch: Batch) -> Tensor:
+def mse(model: nn.Module, batch: Batch) -> Tensor:
     return nn.functional.mse_loss(model(batch[0]), batch[1])

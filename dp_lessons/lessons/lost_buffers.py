@@ -131,9 +131,9 @@ def _require_frozen_in_eval(layer: Any, t: Trial, call: Callable[[Tensor], Tenso
     t.close("the output", out, (x - mean) / std)
 
 
-def _test_in_place(make: Any, t: Trial) -> None:
-    momentum = 0.1 * t.gpus
-    layer = make(t.width, momentum)
+def _test_in_place(layer_class: Any, t: Trial) -> None:
+    momentum = 0.1 * t.gpus  # it varies, to catch a hard-coded 0.1
+    layer = layer_class(t.width, momentum)
     for step in (1, 2, 3):
         x = t.batch().requires_grad_()
         t.now(f"after training step {step}", x=x, momentum=round(momentum, 1))
@@ -141,17 +141,18 @@ def _test_in_place(make: Any, t: Trial) -> None:
         out = t.call(layer, x)
         _require_detached(layer, t)
         shards = x.chunk(t.gpus)
-        for i, name in enumerate(["running_mean", "running_std"]):
+        for name, old, of_batch, of_first_shard in zip(
+            ("running_mean", "running_std"), before, _moments(x), _moments(shards[0]), strict=True
+        ):
             actual = getattr(layer, name)
             # Whole-batch statistics are more than this exercise asks for, but not wrong.
-            if not is_close(actual, before[i].lerp(_moments(x)[i], momentum)):
-                first = before[i].lerp(_moments(shards[0])[i], momentum)
-                t.close(name, actual, first, {LOST: before[i]})
+            if not is_close(actual, old.lerp(of_batch, momentum)):
+                t.close(name, actual, old.lerp(of_first_shard, momentum), known={LOST: old})
         expected = torch.cat(
             [(s - s.mean(0)) / (s.var(0, correction=0) + 1e-5).sqrt() for s in shards]
         )
         t.close("the output", out, expected)
-        t.gradients(out, {"x": x}, expected, {"x": x})
+        t.gradients(out, sources={"x": x}, expected=expected, twins={"x": x})
     _require_frozen_in_eval(layer, t, partial(t.call, layer))
 
 

@@ -25,7 +25,7 @@ from dp_lessons.exercises.ranks import (
 )
 from dp_lessons.exercises.trial import Trial
 from dp_lessons.gpus import launch, simulated_gpus
-from dp_lessons.lessons._jobs import Batch, batches_by_rank, error, joined, on_gpu
+from dp_lessons.lessons._jobs import Batch, batches_by_rank, concatenated, mse, on_gpu
 from dp_lessons.render.wording import amount
 from dp_lessons.tracing import watch_memory
 
@@ -144,7 +144,7 @@ def _run_sharded(make: Callable[..., Any], model: nn.Module, batches: list[list[
     wrapped, own = DistributedDataParallel(model.cuda()), on_gpu(mine(batches))
     before, optimizer = torch.cuda.memory_allocated(), make(wrapped)
     for batch in own:
-        error(wrapped, batch).backward()
+        mse(wrapped, batch).backward()
         optimizer.step()
         optimizer.zero_grad()
     state = copy.deepcopy({name: value.cpu() for name, value in model.state_dict().items()})
@@ -161,7 +161,7 @@ def _test_sharded(make: Any, t: Trial) -> None:
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     for step in zip(*batches, strict=True):
         optimizer.zero_grad()
-        error(model, joined(step)).backward()
+        mse(model, concatenated(step)).backward()
         optimizer.step()
     t.now("after two steps")
     apart = Mistake(
@@ -178,13 +178,13 @@ def _test_budget(backward: Any, t: Trial) -> None:
     model = nn.Sequential(nn.Linear(2, 256 * t.width), nn.Tanh(), nn.Linear(256 * t.width, 1))
     x, y = t.batch(32 * t.rows + 3, 2), t.batch(32 * t.rows + 3, 1)
     twin = copy.deepcopy(model)
-    error(twin, (x, y)).backward()
+    mse(twin, (x, y)).backward()
     t.now(x=x)
     with simulated_gpus(1):
         (before,) = _already_held()
         given = model.cuda(), x.cuda(), y.cuda()
         with watch_memory() as whole:
-            error(model, given[1:]).backward()
+            mse(model, given[1:]).backward()
         model.zero_grad()
         with watch_memory() as memory:
             t.picture = memory

@@ -22,7 +22,7 @@ from dp_lessons.exercises.ranks import (
     sgd_step,
 )
 from dp_lessons.exercises.trial import Trial
-from dp_lessons.lessons._jobs import Batch, batches_by_rank, error, joined, on_gpu
+from dp_lessons.lessons._jobs import Batch, batches_by_rank, concatenated, mse, on_gpu
 
 
 def deep_net(width: int = 3) -> nn.Sequential:
@@ -57,7 +57,7 @@ def _train(model: nn.Module, optimizer: Any, batches: list[list[Batch]]) -> Any:
     with collectives_made() as made:
         for batch in on_gpu(mine(batches)):
             optimizer.zero_grad()
-            error(model, batch).backward()
+            mse(model, batch).backward()
             optimizer.step()
     gathered = [call.numbers * len(call.members) for call in made if call.kind == "all_gather"]
     return _whole(model), is_sharded, max(gathered, default=0)
@@ -81,7 +81,7 @@ def _require_sharded_training(
     )
     start = copy.deepcopy(twin.state_dict())
     for step in zip(*batches, strict=True):
-        sgd_step(twin, error(twin, joined(step)))
+        sgd_step(twin, mse(twin, concatenated(step)))
     require_on_all(t, list(states), twin.state_dict(), {still: start})
 
 

@@ -22,7 +22,7 @@ from dp_lessons.exercises.ranks import (
     sgd_step,
 )
 from dp_lessons.exercises.trial import Trial
-from dp_lessons.lessons._jobs import Batch, batches_by_rank, error, joined, on_gpu, small_net
+from dp_lessons.lessons._jobs import Batch, batches_by_rank, concatenated, mse, on_gpu, small_net
 from dp_lessons.lessons.keyerror_on_replicate import TwoPart
 
 
@@ -107,7 +107,7 @@ def _test_thaw(fine_tune: Any, t: Trial) -> None:
     for number, step in enumerate(zip(*batches, strict=True)):
         model.backbone.requires_grad_(number >= frozen)
         optimizer.zero_grad()
-        error(model, joined(step)).backward()
+        mse(model, concatenated(step)).backward()
         optimizer.step()
     apart = Mistake(
         "thawed behind DDP's back", "The wrapper watches what was trainable when it was built."
@@ -180,7 +180,7 @@ def _meta_gradient(model: nn.Module, tasks: list[list[Batch]], exact: bool) -> d
     twin = copy.deepcopy(model)
     for support, (x, y) in tasks:
         slopes = torch.autograd.grad(
-            error(twin, support), list(twin.parameters()), create_graph=exact
+            mse(twin, support), list(twin.parameters()), create_graph=exact
         )
         fast = {n: w - 0.1 * g for (n, w), g in zip(twin.named_parameters(), slopes, strict=True)}
         (F.mse_loss(functional_call(twin, fast, (x,)), y) / len(tasks)).backward()

@@ -17,7 +17,7 @@ from dp_lessons.exercises.trial import Trial
 from dp_lessons.gpus import launch
 from dp_lessons.gpus.collectives.job import stop_checking
 from dp_lessons.introspect.torch_internals import flight_record
-from dp_lessons.lessons._jobs import Batch, batches_by_rank, error, joined, on_gpu, small_net
+from dp_lessons.lessons._jobs import Batch, batches_by_rank, concatenated, mse, on_gpu, small_net
 
 Entry = dict[str, Any]
 _FIELDS = ("collective_seq_id", "profiling_name", "input_sizes")
@@ -82,7 +82,7 @@ def _test_stop(fit: Any, t: Trial) -> None:
     advice = "Only rank 0 has the validation data. Send its answer to the others."
     t.require(not any(asked[1:]), "another rank called `is_done`", Mistake("all ask", advice))
     for step in list(zip(*batches, strict=True))[: last + 1]:
-        sgd_step(model, error(model, joined(step)))
+        sgd_step(model, mse(model, concatenated(step)))
     late = Mistake("wrong number of steps", "Stop right after the step for which it says yes.")
     require_on_all(t, list(states), model.state_dict(), otherwise=late)
 
@@ -98,7 +98,7 @@ def _test_uneven(train: Any, t: Trial) -> None:
     t.now(**{"batches by rank": counts})
     states, short = on_ranks(t, _run_uneven, train, model, batches), model.state_dict()
     for step in range(max(counts)):
-        losses = [error(model, own[step]) for own in batches if step < len(own)]
+        losses = [mse(model, own[step]) for own in batches if step < len(own)]
         sgd_step(model, torch.stack(losses).sum() / t.gpus)
         short = copy.deepcopy(model.state_dict()) if step < min(counts) else short
     dropped = Mistake("drops batches", "That ends the hang, but some batches are never used.")
@@ -131,7 +131,7 @@ def _test_skip(step: Any, t: Trial) -> None:
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     for sound in list(zip(*batches, strict=True))[::2]:
         optimizer.zero_grad()
-        error(model, joined(sound)).backward()
+        mse(model, concatenated(sound)).backward()
         optimizer.step()
     moved = Mistake(
         "steps anyway",
@@ -146,9 +146,10 @@ def _run_gather(gather: Callable[..., Any], inputs: list[list[Tensor]]) -> Any:
 
 
 def _test_gather(gather: Any, t: Trial) -> None:
+    lengths = [0 if rank == 1 else t.rows - rank // 2 for rank in range(t.gpus)]
     inputs = [
         [torch.randn(2 + 3 * rank % 5, t.width).relu().mul(rank % 2) for rank in range(t.gpus)],
-        [torch.randint(9, (t.rows * (rank != 1) - rank // 2,)) for rank in range(t.gpus)],
+        [torch.randint(9, (length,)) for length in lengths],
     ]
     for rank, results in enumerate(on_ranks(t, _run_gather, gather, inputs)):
         for by_rank, (found, is_home) in zip(inputs, results, strict=True):

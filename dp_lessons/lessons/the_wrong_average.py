@@ -20,26 +20,32 @@ from dp_lessons.exercises.ranks import (
     require_on_all,
 )
 from dp_lessons.exercises.trial import Trial
-from dp_lessons.lessons._jobs import Batch, batches_by_rank, error, joined, on_gpu, small_net
+from dp_lessons.lessons._jobs import Batch, batches_by_rank, concatenated, mse, on_gpu, small_net
 
 
 def _run_backward(
-    backward: Callable[..., Any], model: nn.Module, batches: list[list[Batch]]
+    accumulate: Callable[..., Any], model: nn.Module, batches: list[list[Batch]]
 ) -> Any:
     wrapped = DistributedDataParallel(model.cuda())
-    backwards: list[Tensor] = []
-    next(model.parameters()).register_post_accumulate_grad_hook(backwards.append)
+    backward_passes: list[Tensor] = []
+    next(model.parameters()).register_post_accumulate_grad_hook(backward_passes.append)
     with collectives_made() as made:
-        backward(wrapped, on_gpu(mine(batches)))
-    return gradients_of(model), sum(call.kind == "all_reduce" for call in made), len(backwards)
+        accumulate(wrapped, on_gpu(mine(batches)))
+    return (
+        gradients_of(model),
+        sum(call.kind == "all_reduce" for call in made),
+        len(backward_passes),
+    )
 
 
 def _accumulated(t: Trial, answer: Any, model: nn.Module, batches: list[list[Batch]]) -> Any:
     """Each rank's gradients, and its number of all-reduces."""
-    found, calls, backwards = zip(*on_ranks(t, _run_backward, answer, model, batches), strict=True)
+    found, calls, backward_passes = zip(
+        *on_ranks(t, _run_backward, answer, model, batches), strict=True
+    )
     advice = "Micro-batches save memory only if each is freed by a `backward` of its own."
-    name, whole = "the number of backward passes", Mistake("no accumulation", advice)
-    t.equal(name, backwards[0], len(batches[0]), whole)
+    mistake = Mistake("no accumulation", advice)
+    t.equal("the number of backward passes", backward_passes[0], len(batches[0]), mistake)
     return list(found), calls
 
 
@@ -55,6 +61,7 @@ def _token_loss(model: nn.Module, batch: Batch) -> Tensor:
 def _test_tokens(accumulate: Any, t: Trial) -> None:
     model, batches = nn.Linear(t.width, 5), []
     for rank in range(t.gpus):
+        # The ranks get unequal numbers of real tokens. A target of -100 is padding.
         lengths = (t.rows - rank, 1 + rank % 2, 0 if rank else 3)
         targets = [
             torch.randint(5, (2, t.rows)).masked_fill(torch.arange(t.rows) >= n, -100)
@@ -64,10 +71,11 @@ def _test_tokens(accumulate: Any, t: Trial) -> None:
     t.now(**{"real tokens by rank": [[int((y >= 0).sum()) for _, y in own] for own in batches]})
     found, _ = _accumulated(t, accumulate, model, batches)
     exact = _gradient(
-        model, lambda twin: _token_loss(twin, joined([b for own in batches for b in own]))
+        model, lambda twin: _token_loss(twin, concatenated([b for own in batches for b in own]))
     )
     by_rank = _gradient(
-        model, lambda twin: torch.stack([_token_loss(twin, joined(own)) for own in batches]).mean()
+        model,
+        lambda twin: torch.stack([_token_loss(twin, concatenated(own)) for own in batches]).mean(),
     )
     known = {
         Mistake("counts one rank", "The count must be of every rank's tokens."): by_rank,
@@ -79,10 +87,13 @@ def _test_tokens(accumulate: Any, t: Trial) -> None:
 
 
 def _test_quiet(accumulate: Any, t: Trial) -> None:
-    model, batches = small_net(t.width), batches_by_rank(t, t.width - 1)
-    t.now(**{"micro-batches on each rank": t.width - 1})
+    micro_batches = t.width - 1  # so that it differs from case to case
+    model, batches = small_net(t.width), batches_by_rank(t, micro_batches)
+    t.now(**{"micro-batches on each rank": micro_batches})
     found, calls = _accumulated(t, accumulate, model, batches)
-    exact = _gradient(model, lambda twin: error(twin, joined([b for own in batches for b in own])))
+    exact = _gradient(
+        model, lambda twin: mse(twin, concatenated([b for own in batches for b in own]))
+    )
     apart = Mistake("never averaged", "The last forward and backward must be outside `no_sync`.")
     require_on_all(t, list(found), exact, apart=apart)
     if calls[0] > 1:
@@ -107,7 +118,7 @@ def _test_clip(step: Any, t: Trial) -> None:
     found, norms = on_ranks(t, _run_clip, step, model, batches, limits), []
     for limit in limits:
         model.zero_grad()
-        error(model, joined([batch for own in batches for batch in own])).backward()
+        mse(model, concatenated([batch for own in batches for batch in own])).backward()
         norms.append(nn.utils.clip_grad_norm_(model.parameters(), limit))
         torch.optim.SGD(model.parameters(), 0.1).step()
     wrong = Mistake(
@@ -136,19 +147,19 @@ def _test_pairs(pair_loss: Any, t: Trial) -> None:
     def each_alone(twin: nn.Module) -> Tensor:
         return torch.stack(list(map(loss, twin(a).chunk(t.gpus), twin(b).chunk(t.gpus)))).mean()
 
-    known = {
+    wrong_losses = {
         Mistake("own rows only", "Each row needs the other ranks' rows as rivals too."): each_alone,
         Mistake("gather cuts the gradient", "No gradient comes back through `dist.all_gather`."): (
             lambda twin: loss(twin(a), twin(b).detach())
         ),
     }
     scale = Mistake("averaged twice", "DDP divides by the number of ranks, so this is too small.")
-    known[scale] = lambda twin: loss(twin(a), twin(b)) / t.gpus
+    wrong_losses[scale] = lambda twin: loss(twin(a), twin(b)) / t.gpus
     found = on_ranks(t, _run_pairs, pair_loss, encoder, a, b)
     exact = _gradient(encoder, lambda twin: loss(twin(a), twin(b)))
     advice = "Does your backward add up over the ranks? And which column is row `i`'s partner?"
-    near = {mistake: _gradient(encoder, each) for mistake, each in known.items()}
-    require_on_all(t, found, exact, near, otherwise=Mistake("wrong gradient", advice))
+    known = {mistake: _gradient(encoder, each) for mistake, each in wrong_losses.items()}
+    require_on_all(t, found, exact, known, otherwise=Mistake("wrong gradient", advice))
 
 
 LESSON = Lesson(

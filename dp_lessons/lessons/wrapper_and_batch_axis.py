@@ -73,7 +73,8 @@ def _test_checkpoints(load_weights: Any, t: Trial) -> None:
     x = t.batch()
     for saved_wrapped, is_wrapped in itertools.product([True, False], [False, True]):
         source, model = build(), build().cuda()
-        checkpoint = {"module." * saved_wrapped + k: v for k, v in source.state_dict().items()}
+        prefix = "module." if saved_wrapped else ""
+        checkpoint = {prefix + key: value for key, value in source.state_dict().items()}
         keys = list(checkpoint)
         t.now(f"for a {'wrapped' if is_wrapped else 'bare'} model", keys=keys[::2])
         load_weights(nn.DataParallel(model) if is_wrapped else model, checkpoint)

@@ -19,7 +19,8 @@ from dp_lessons.exercises.ranks import (
     require_on_all,
 )
 from dp_lessons.exercises.trial import Trial
-from dp_lessons.lessons._jobs import Batch, batches_by_rank, error, joined, on_gpu, small_net
+from dp_lessons.gpus.collectives.calls import BY_DDP
+from dp_lessons.lessons._jobs import Batch, batches_by_rank, concatenated, mse, on_gpu, small_net
 
 _SUMS = Mistake("sums", "`all_reduce` adds. Divide by the number of ranks.")
 _LOCAL = Mistake("not averaged", "Each rank still has the gradient of its own batch.")
@@ -111,9 +112,9 @@ def _run_hooks(install: Callable[..., Any], model: nn.Module, batches: list[list
         for number, batch in enumerate(on_gpu(mine(batches))):
             if number == 1:
                 model.zero_grad()
-            error(model, batch).backward()
+            mse(model, batch).backward()
             found.append(copy.deepcopy(gradients_of(model)))
-    return found, any(call.purpose.startswith("DDP") for call in made)
+    return found, any(call.origin in BY_DDP for call in made)
 
 
 def _test_hooks(install: Any, t: Trial) -> None:
@@ -124,10 +125,11 @@ def _test_hooks(install: Any, t: Trial) -> None:
         not any(used_ddp), "DDP did the work", Mistake("uses DDP", "Write the hooks yourself.")
     )
     for number, step in enumerate(zip(*batches, strict=True)):
-        t.now(f"after backward {number + 1}" + " (with no zero_grad before it)" * (number == 2))
+        remark = " (with no zero_grad before it)" if number == 2 else ""
+        t.now(f"after backward {number + 1}{remark}")
         if number == 1:
             model.zero_grad()
-        error(model, joined(step)).backward()
+        mse(model, concatenated(step)).backward()
         expected = gradients_of(model)
         sums = {name: value * t.gpus for name, value in expected.items()}
         require_on_all(t, [rank[number] for rank in found], expected, {_SUMS: sums}, _LOCAL)

@@ -6,10 +6,8 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
@@ -20,6 +18,7 @@ from PIL import Image
 
 DPI = 100
 SHARPNESS = 2  # image pixels for each screen pixel
+_PALETTE_SIZE = 128
 _POINTS = 72 / DPI
 
 
@@ -33,7 +32,9 @@ class Font:
 
     def letters(self, width: float) -> int:
         """How many letters fit in a width: exact for the monospaced font, else on the safe side."""
-        return int(width / (self.size * (0.603 if self.mono else 0.62 if self.bold else 0.55)))
+        if self.mono:
+            return int(width / (self.size * 0.603))
+        return int(width / (self.size * (0.62 if self.bold else 0.55)))
 
     def wrap(self, text: str, width: float, most: int) -> list[str]:
         return textwrap.wrap(text, self.letters(width), max_lines=most, placeholder=" …")
@@ -136,8 +137,8 @@ class Canvas:
         return figure
 
 
-def as_png(figure: Figure, fills: list[str], inks: list[str]) -> bytes:
-    """A sharp image that is small in a notebook: its only colours are inks blended into fills."""
+def as_png(figure: Figure) -> bytes:
+    """A sharp image that is small in a notebook: it has a palette of few colours."""
     canvas = FigureCanvasAgg(figure)
     figure.set_dpi(DPI * SHARPNESS)
     with warnings.catch_warnings():
@@ -146,8 +147,6 @@ def as_png(figure: Figure, fills: list[str], inks: list[str]) -> bytes:
     image = Image.frombuffer("RGBA", canvas.get_width_height(), bytes(canvas.buffer_rgba()))
     figure.set_dpi(DPI)
     stream = io.BytesIO()
-    shades = [np.linspace(to_rgb(fill), to_rgb(ink), 10) for fill in fills for ink in inks]
-    palette = Image.new("P", (1, 1))
-    palette.putpalette((np.concatenate(shades) * 255).round().astype(np.uint8).tobytes())
-    image.convert("RGB").quantize(palette=palette, dither=Image.Dither.NONE).save(stream, "png")
+    few_colours = image.convert("RGB").quantize(_PALETTE_SIZE, Image.Quantize.MAXCOVERAGE)
+    few_colours.save(stream, "png")
     return stream.getvalue()

@@ -1,15 +1,32 @@
-"""Pieces of HTML that suit light and dark pages alike."""
+"""HTML that suits light and dark pages alike, from the templates beside this file."""
 
+import functools
 import re
-from html import escape
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup, escape
 
 
-def prose(text: str) -> str:
+def prose(text: str) -> Markup:
     """Escape `text`, and set what it has in backticks as code."""
-    return re.sub(r"`([^`\n]+)`", r"<code>\1</code>", escape(text))
+    return Markup(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", str(escape(text))))
 
 
-def card(colour: str, body: str, style: str = "") -> str:
-    """A box with a translucent tint, whose text keeps the page's colour."""
-    tint = f"border-left:4px solid {colour};background:{colour}18;padding:.5em .8em"
-    return f'<div class="dp-lessons" style="{tint};{style}">{body}</div>'
+def render(template: str, **values: Any) -> str:
+    """Every value is escaped, unless it is `Markup`."""
+    return templates("dp_lessons.render").get_template(template).render(**values)
+
+
+@functools.cache
+def templates(package: str) -> Environment:
+    """Those in a package's folder `templates`."""
+    environment = Environment(
+        loader=PackageLoader(package),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["prose"] = prose
+    return environment

@@ -1,8 +1,9 @@
 """The base of results that draw themselves."""
 
 import base64
-from html import escape
 from typing import TYPE_CHECKING
+
+from .html import render
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -14,12 +15,10 @@ class Pictured:
         raise NotImplementedError
 
     def _repr_png_(self) -> tuple[bytes, dict[str, int | str]]:
-        from . import style  # matplotlib takes a while to import, and many runs draw nothing
-        from .canvas import as_png
+        from .canvas import as_png  # matplotlib takes a while to import, and many runs draw nothing
 
         figure = self.figure()
-        fills = [style.PAPER, style.LANE, style.PINK, style.SKY]
-        image = as_png(figure, fills, [style.INK, style.BLUE, style.RED])
+        image = as_png(figure)
         return image, {
             "width": round(figure.bbox.width),
             "alt": str(figure.get_label()),
@@ -28,7 +27,5 @@ class Pictured:
 
     def as_html(self) -> str:
         image, about = self._repr_png_()
-        return (
-            f'<img src="data:image/png;base64,{base64.b64encode(image).decode()}" '
-            f'alt="{escape(str(about["alt"]))}" width="{about["width"]}" style="max-width:100%">'
-        )
+        data = base64.b64encode(image).decode()
+        return render("picture.html", data=data, alt=about["alt"], width=about["width"])

@@ -1,14 +1,15 @@
 """Progress across the lessons, for the start page and the terminal."""
 
 from dataclasses import dataclass
-from html import escape
 from pathlib import Path
 
 from dp_lessons.exercises import Exercise, Lesson
 from dp_lessons.exercises.display import LOOKS
 from dp_lessons.exercises.progress import recall
+from dp_lessons.exercises.verdict import Status
 from dp_lessons.lessons import all_lessons
-from dp_lessons.workspace.files import find_folder
+from dp_lessons.render.html import render
+from dp_lessons.workspace.notebook_files import find_folder
 
 
 @dataclass(frozen=True)
@@ -16,11 +17,11 @@ class Standing:
     """One lesson's checked exercises, each with its latest status."""
 
     lesson: Lesson
-    statuses: dict[Exercise, str]
+    statuses: dict[Exercise, Status]
 
     @property
     def earned(self) -> int:
-        return sum(item.points for item, status in self.statuses.items() if status == "passed")
+        return sum(item.points for item, status in self.statuses.items() if status == Status.PASSED)
 
     @property
     def possible(self) -> int:
@@ -39,7 +40,10 @@ class Overview:
         return f"{earned} of {possible} points from checks. {after}"
 
     def __repr__(self) -> str:
-        marks = {"passed": "+", "failed": "x"}  # plain ASCII, which any terminal can print
+        marks = {
+            Status.PASSED: "+",
+            Status.FAILED: "x",
+        }  # plain ASCII, which any terminal can print
         lines = [
             f"{row.lesson.name:27} {' '.join(marks.get(s, '.') for s in row.statuses.values()):11}"
             f"{row.earned:3} of {row.possible}"
@@ -48,29 +52,15 @@ class Overview:
         return "\n".join([*lines, "", "+ passed   x not yet   . not attempted", self._summary()])
 
     def _repr_html_(self) -> str:
-        rows = []
-        for row in self.standings:
-            link = f'<a href="{row.lesson.name}.ipynb">{escape(row.lesson.title)}</a>'
-            marks = " ".join(_mark(item, status) for item, status in row.statuses.items())
-            cells = [row.lesson.name[:2], link, marks, f"{row.earned} of {row.possible}"]
-            rows.append("".join(f'<td style="text-align:left">{cell}</td>' for cell in cells))
-        table = "".join(f"<tr>{row}</tr>" for row in rows)
-        return f"<table>{table}</table><p>{escape(self._summary())}</p>"
+        summary = self._summary()
+        return render("progress.html", standings=self.standings, looks=LOOKS, summary=summary)
 
 
 def status(folder: str | Path | None = None) -> Overview:
     """What each exercise's latest check said, in `folder` or the course folder nearby."""
     place = find_folder(Path(folder) if folder else None)
-    return Overview(
-        tuple(
-            Standing(
-                lesson, {e: recall(e.id, place) for e in lesson.exercises if e.kind != "written"}
-            )
-            for lesson in all_lessons()
-        )
-    )
-
-
-def _mark(item: Exercise, state: str) -> str:
-    colour, mark = LOOKS.get(state, LOOKS["not_attempted"])
-    return f'<span style="color:{colour}" title="{escape(item.title)}">{mark}</span>'
+    standings = []
+    for lesson in all_lessons():
+        checked = [item for item in lesson.exercises if item.kind != "written"]
+        standings.append(Standing(lesson, {item: recall(item.id, place) for item in checked}))
+    return Overview(tuple(standings))

@@ -12,19 +12,30 @@ from nbclient.exceptions import CellTimeoutError, DeadKernelError
 
 from dp_lessons.errors import WorkspaceError
 from dp_lessons.exercises import Exercise, Lesson
+from dp_lessons.exercises.verdict import Status
 from dp_lessons.time_limits import CELL_SECONDS, CELLS_PER_NOTEBOOK
-from dp_lessons.workspace.files import lesson_of
+from dp_lessons.workspace.notebook_files import lesson_of
 
 # The last one would let a cell wipe its own verdict from the screen, and so from our sight.
 _OUTPUTS = ("stream", "display_data", "update_display_data", "execute_result", "clear_output")
 
 
 @dataclass(frozen=True)
+class CheckOutcome:
+    status: Status
+    message: str
+    points: float = 0.0
+
+
+_NOT_RUN = CheckOutcome(Status.FAILED, "Its check did not run.")
+
+
+@dataclass(frozen=True)
 class VisibleResults:
-    """`results` has the status, message and points of each exercise whose check ran."""
+    """`results` has each exercise whose check ran. `problems` are the cells that went wrong."""
 
     lesson: Lesson
-    results: dict[Exercise, tuple[str, str, float]]
+    results: dict[Exercise, CheckOutcome]
     problems: list[str]
 
     def show(self) -> bool:
@@ -34,14 +45,13 @@ class VisibleResults:
             if item.kind == "written":
                 print(f"  -/{item.points}  {item.title}: marked by your instructor")
                 continue
-            status, message, points = self.results.get(
-                item, ("missing", "Its check did not run.", 0)
-            )
-            earned, possible = earned + points, possible + item.points
-            blank = ": not attempted" * (status == "not_attempted")
-            print(f"  {points:g}/{item.points}  {item.title}{blank}")
-            if status in ("failed", "missing", "timeout"):
-                print(textwrap.indent(message, " " * 7))
+            outcome = self.results.get(item, _NOT_RUN)
+            earned += outcome.points
+            possible += item.points
+            remark = ": not attempted" if outcome.status == Status.NOT_ATTEMPTED else ""
+            print(f"  {outcome.points:g}/{item.points}  {item.title}{remark}")
+            if outcome.status == Status.FAILED:
+                print(textwrap.indent(outcome.message, " " * 7))
         for problem in self.problems:
             print(f"  ! {problem}")
         print(f"  {earned:g} of {possible:g} points from the visible checks\n")
@@ -91,24 +101,37 @@ def run_saved(path: Path, timeout: int = CELL_SECONDS) -> VisibleResults:
         problems.append("The kernel died or hung, so the cells after that did not run.")
     except _OutOfTime:
         problems.append(f"The notebook was stopped after {CELLS_PER_NOTEBOOK * timeout} s in all.")
-    exercises = {item.id: item for item in lesson.exercises}
-    results: dict[Exercise, tuple[str, str, float]] = {}
+    checked = VisibleResults(lesson, {}, problems)
     for number, cell in enumerate(notebook.cells, 1):
         for output in cell.get("outputs", []):
             if output.output_type == "error":
-                cause = f"raised {output.ename}: {output.evalue.strip()[:200]}"
-                if output.ename == "KeyboardInterrupt":
-                    cause = f"was stopped after {timeout} s"
-                    slow = f"Its check ran out of time: it {cause}.", 0.0
-                    for id in (id for id in exercises if f'"{id}"' in cell.source):
-                        results.setdefault(exercises[id], ("timeout", *slow))
-                first_line = cell.source.strip().partition("\n")[0][:50]
-                problems.append(f"Cell {number} ({first_line}) {cause}")
-            record = output.get("metadata", {}).get("dp_lessons", {})
-            item = exercises.get(record.get("exercise"))
-            if item and record["points"] >= results.get(item, ("", "", 0))[2]:  # the best stands
-                results[item] = record["status"], record["message"], record["points"]
-    return VisibleResults(lesson, results, problems)
+                _note_error(checked, number, cell.source, output, timeout)
+            else:
+                _note_verdict(checked, output.metadata["dp_lessons"])
+    return checked
+
+
+def _note_error(
+    checked: VisibleResults, number: int, source: str, error: Any, timeout: int
+) -> None:
+    cause = f"raised {error.ename}: {error.evalue.strip()[:200]}"
+    if error.ename == "KeyboardInterrupt":
+        cause = f"was stopped after {timeout} s"
+        too_slow = CheckOutcome(Status.FAILED, f"Its check ran out of time: it {cause}.")
+        for item in checked.lesson.exercises:
+            if f'"{item.id}"' in source:
+                checked.results.setdefault(item, too_slow)
+    first_line = source.strip().partition("\n")[0][:50]
+    checked.problems.append(f"Cell {number} ({first_line}) {cause}")
+
+
+def _note_verdict(checked: VisibleResults, record: dict[str, Any]) -> None:
+    """Of several checks of one exercise, the best stands, as in grading."""
+    for item in checked.lesson.exercises:
+        earlier = checked.results.get(item, _NOT_RUN)
+        if item.id == record["exercise"] and record["points"] >= earlier.points:
+            status = Status(record["status"])
+            checked.results[item] = CheckOutcome(status, record["message"], record["points"])
 
 
 def _read(path: Path) -> Any:

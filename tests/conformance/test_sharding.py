@@ -68,6 +68,7 @@ def two_ways(model, rank, size):
         *((fsdp1, 2), (hybrid, 4), (two_ways, 4)),
     ],
 )
+@pytest.mark.slow
 def test_five_steps_give_one_devices_weights(spread, size):
     def worker(model, batches):
         rank = join()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import subprocess
 import sys
 import tomllib
@@ -15,6 +16,7 @@ from autograder.course.notebooks import course_notebooks, learner_notebook
 from autograder.hidden import HIDDEN_CASES
 from dp_lessons import sources
 from dp_lessons.exercises import notebook_folder
+from dp_lessons.layout import lesson_stem
 from dp_lessons.lessons import all_lessons
 from tests.answering import EXERCISES
 
@@ -52,25 +54,55 @@ def test_an_exercise_without_cells_is_refused():
         learner_notebook(dataclasses.replace(first, exercises=first.exercises + second.exercises))
 
 
-def test_the_bundle_holds_no_answer_and_no_hidden_check(bundle):
-    assert [n for n in bundle.namelist() if "fixes" in n or "autograder" in n] == []
+@pytest.fixture(scope="module")
+def bundled_text(bundle):
     texts = [bundle.read(name).decode() for name in bundle.namelist()]
-    texts += [
-        "".join(cell["source"])
-        for name in bundle.namelist()
-        if name.endswith(".ipynb")
-        for cell in json.loads(bundle.read(name))["cells"]
-    ]
-    everything = "\n".join(texts)
-    assert "HIDDEN TESTS" not in everything
+    for name in (name for name in bundle.namelist() if name.endswith(".ipynb")):
+        texts += ["".join(cell["source"]) for cell in json.loads(bundle.read(name))["cells"]]
+    return "\n".join(texts)
+
+
+def code_lines(text):
+    lines = (line.split("  #")[0].strip() for line in text.splitlines())
+    return [line for line in lines if line and not line.startswith(("#", '"""'))]
+
+
+def own_lines(item):
+    """The lines of the reference that a learner has to come up with."""
+    cells = sources.read_cells(sources.source_path(lesson_stem(item.id)))
+    given = [item.starter, *(cell.source for cell in cells if cell.role == sources.Role.SETUP)]
+    given_lines = set(code_lines("\n".join(given)))
+    return [line for line in code_lines(item.reference()) if line not in given_lines]
+
+
+def leaks(lines, bundled_lines):
+    """Everyday lines such as `optimizer.step()` are in any lesson, so a few do not count."""
+    found = [line in bundled_lines for line in lines]
+    size_found = sum(len(line) for line in lines if line in bundled_lines)
+    has_a_run = any(found[at : at + 5] == [True] * 5 for at in range(len(found)))
+    return has_a_run or 2 * size_found > sum(map(len, lines))
+
+
+def test_the_bundle_holds_no_answer(bundle, bundled_text):
+    secret = ("fixes", "autograder", "sources")
+    assert [name for name in bundle.namelist() if any(word in name for word in secret)] == []
+    assert not re.search(r"%% (\[markdown\] )?(reference|wrong|right)=", bundled_text)
+    bundled_lines = set(code_lines(bundled_text))
+    assert [item.id for item in EXERCISES if leaks(own_lines(item), bundled_lines)] == []
+
+
+def test_a_leak_of_all_but_one_line_would_be_noticed():
+    for lines in (lines for lines in map(own_lines, EXERCISES) if len(lines) > 1):
+        assert leaks(lines, set(lines) - {min(lines, key=len)}) or len(set(lines)) == 1
+
+
+def test_the_bundle_holds_no_hidden_check(bundled_text):
+    assert "HIDDEN TESTS" not in bundled_text
     for cases in HIDDEN_CASES.values():
-        assert not any(f"seed={case.seed}" in everything for case in cases)
-    for item in EXERCISES:
-        new_lines = set(item.reference().splitlines()) - set(item.starter.splitlines())
-        code = [line.split("  #")[0] for line in new_lines if '"""' not in line]
-        assert any(line.strip() not in everything for line in code), item.id
+        assert not any(f"seed={case.seed}" in bundled_text for case in cases)
 
 
+@pytest.mark.slow
 def test_the_bundle_works_without_the_rest_of_the_repository(bundle, tmp_path):
     bundle.extractall(tmp_path)
     root = tmp_path / "dp-lessons"

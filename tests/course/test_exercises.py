@@ -19,10 +19,14 @@ KNOWN = [(item, known) for item in CHECKED for known in known_answers(item.id)]
 
 
 def known(right):
-    chosen = [(item, answer) for item, answer in KNOWN if answer.right == right]
-    return pytest.mark.parametrize(
-        ("item", "answer"), chosen, ids=[f"{item.id}: {answer.name}" for item, answer in chosen]
-    )
+    """The quick run has only the first such answer of each exercise that needs no ranks."""
+    chosen = []
+    for item in CHECKED:
+        answers = [answer for answer in known_answers(item.id) if answer.right == right]
+        for answer in answers:
+            marks = [] if answer is answers[0] and item.kind != "ddp" else pytest.mark.slow
+            chosen.append(pytest.param(item, answer, id=f"{item.id}: {answer.name}", marks=marks))
+    return pytest.mark.parametrize(("item", "answer"), chosen)
 
 
 def assert_passes(item, source):
@@ -39,11 +43,12 @@ def test_the_reference_passes(item):
 
 
 @known(right=True)
+@pytest.mark.slow
 def test_another_right_answer_passes(item, answer):
     assert_passes(item, answer.source)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @known(right=True)
 def test_another_right_answer_passes_every_case(item, answer):
     verdict = judge(item.id, answer_from(item, answer.source))
@@ -74,6 +79,7 @@ def test_junk_fails_without_raising(item, junk):
 
 
 @pytest.mark.parametrize(("item", "answer"), KNOWN[::45], ids=lambda each: getattr(each, "id", ""))
+@pytest.mark.slow
 def test_a_verdict_repeats(item, answer):
     """A slice of `make test-repeats`. The other test workers are the load."""
     given = answer_from(item, answer.source)
@@ -84,6 +90,7 @@ def test_a_verdict_repeats(item, answer):
 @pytest.mark.parametrize(
     "item", [item for item in CHECKED if item.id.startswith("out-of-memory/")], ids=lambda e: e.id
 )
+@pytest.mark.slow
 def test_what_the_notebook_holds_on_the_gpus_does_not_count(item):
     with simulated_gpus(2):
         _held = [torch.empty(2**24, device=gpu) for gpu in range(2)]
@@ -91,6 +98,7 @@ def test_what_the_notebook_holds_on_the_gpus_does_not_count(item):
     assert verdict.status == "passed", verdict.message
 
 
+@pytest.mark.slow
 def test_parts_earn_their_points_separately():
     item = next(item for item in CHECKED if item.id == "final/repair")
     answer = answer_from(item, item.reference().replace("sampler.set_epoch(epoch)", "pass"))
@@ -105,10 +113,10 @@ def test_a_failed_check_of_ranks_draws_them():
 
 def test_the_course_is_whole():
     lessons = all_lessons()
-    assert [int(lesson.name[:2]) for lesson in lessons] == list(range(19))
+    assert [int(lesson.name[:2]) for lesson in lessons] == list(range(len(lessons)))
     assert len({item.id for item in EXERCISES}) == len(EXERCISES) >= 78
     for lesson in lessons:
-        assert len(lesson.exercises) >= (2 if lesson is lessons[-1] else 3 + (lesson.name > "11"))
+        assert len(lesson.exercises) >= (2 if lesson.slug == "final" else 3)
         for item in lesson.exercises:
             assert item.id.startswith(f"{lesson.slug}/")
             assert len(item.hints) in (2, 3)

@@ -15,6 +15,15 @@ from dp_lessons.lessons import all_lessons
 
 LESSONS = all_lessons()
 each_lesson = pytest.mark.parametrize("lesson", LESSONS, ids=lambda lesson: lesson.name)
+# A kernel takes seconds for each lesson, so the quick run has only one.
+IN_THE_QUICK_RUN = "01_unmoved_attributes"
+each_lesson_in_a_kernel = pytest.mark.parametrize(
+    "lesson",
+    [
+        pytest.param(x, id=x.name, marks=[] if x.name == IN_THE_QUICK_RUN else pytest.mark.slow)
+        for x in LESSONS
+    ],
+)
 one_worker = pytest.mark.xdist_group("notebooks")
 # Ranks are slow to start, and test_exercises.py tries more of them.
 FIRST_CASE_ONLY = """
@@ -54,13 +63,13 @@ def assert_clean_run(lesson, notebook, status):
 
 
 @one_worker
-@each_lesson
+@each_lesson_in_a_kernel
 def test_run_all_on_an_untouched_notebook_reaches_the_end(lesson):
     assert_clean_run(lesson, executed(lesson)[0], "not_attempted")
 
 
 @one_worker
-@each_lesson
+@each_lesson_in_a_kernel
 def test_the_solved_notebook_passes(lesson):
     assert_clean_run(lesson, executed(lesson)[1], "passed")
 
@@ -88,6 +97,7 @@ def section(page, anchor):
 
 
 @one_worker
+@pytest.mark.slow
 def test_the_index_links_to_the_section_that_shows_each_message(site):
     pages, missing = pages_of(site), []
     rows = [
@@ -104,6 +114,7 @@ def test_the_index_links_to_the_section_that_shows_each_message(site):
 
 
 @one_worker
+@pytest.mark.slow
 def test_the_site_has_figures_and_working_links_and_no_answers(site):
     pages = pages_of(site)
     assert len(pages) == len(LESSONS) + 2

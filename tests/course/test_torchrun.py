@@ -5,6 +5,8 @@ import socket
 import subprocess
 import sys
 
+import pytest
+
 import dp_lessons
 from tests.answering import answer_from
 
@@ -15,6 +17,7 @@ if os.environ["LOCAL_RANK"] == "2":
 """
 
 
+@pytest.mark.slow
 def test_the_third_process_of_the_second_node_is_who_the_lesson_says(tmp_path):
     (tmp_path / "report.py").write_text(REPORT)
     with socket.socket() as probe:

@@ -133,7 +133,7 @@ def test_a_module_wrapped_without_gpus():
 
 
 def test_a_large_model_is_not_copied_four_times(monkeypatch):
-    monkeypatch.setattr("dp_lessons.diagnosis.data_parallel.entry.LARGE_MODEL", 10)
+    monkeypatch.setattr("dp_lessons.diagnosis.data_parallel.diagnose_module.LARGE_MODEL", 10)
     assert diagnose(nn.Linear(3, 3), (rows(),)).gpus == (2, 3)
 
 

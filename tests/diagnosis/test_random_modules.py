@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 import torch
 from torch import nn
 
@@ -74,6 +75,7 @@ ENDINGS = [
 
 
 @each_seed(80)
+@pytest.mark.slow
 def test_ok_only_where_an_actual_call_agrees(seed):
     dice = random.Random(seed)
     faulty = dice.sample(FAULTY, dice.choice([0, 0, 1, 1, 2]))

@@ -128,6 +128,7 @@ def test_steps_stop_the_run_before_a_later_fault_and_say_so(tmp_path):
     assert not (tmp_path / "x.pt").exists()
 
 
+@pytest.mark.slow
 def test_a_trace_is_plain_data_and_folds_a_long_run(tmp_path):
     short, long = (trace_ranks(train, 2, "", tmp_path, epochs) for epochs in (4, 30))
     assert long.results == [0, 1] and long.error is None and long.gaps.first is None

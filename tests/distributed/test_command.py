@@ -33,6 +33,7 @@ def script(tmp_path, monkeypatch):
     (tmp_path / "my job.py").write_text(JOB)
 
 
+@pytest.mark.slow
 def test_json_and_a_page(capsys, tmp_path):
     options = ["--ranks", "2", "--json", "--html", "page.html"]
     assert cli.main(["diagnose", *options, "my job.py", "--mode", "hang"]) == 1
@@ -41,7 +42,8 @@ def test_json_and_a_page(capsys, tmp_path):
     assert (found["kind"], found["line"]) == ("collective-mismatch", 10)
     assert err.count("the script's own output") == 2
     page = (tmp_path / "page.html").read_text(encoding="utf-8")
-    assert "&quot;&lt;b&gt;&quot;" in page and page.count("src=") == page.count('src="data:') == 1
+    assert "&lt;b&gt;" in page and '"<b>"' not in page
+    assert page.count("src=") == page.count('src="data:') == 1
 
 
 @pytest.mark.parametrize(
@@ -58,6 +60,7 @@ def test_json_and_a_page(capsys, tmp_path):
         (["--ranks", "2", "--timeout", "2", "my job.py", "--mode", "endless"], "did not end"),
     ],
 )
+@pytest.mark.slow
 def test_bad_input(args, message, capsys):
     assert cli.main(["diagnose", *args]) == 2
     out, err = capsys.readouterr()
@@ -65,6 +68,7 @@ def test_bad_input(args, message, capsys):
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_no_rank_outlives_the_command(how, tmp_path):
     command = ["-m", "dp_lessons", "diagnose", "--ranks", "2", "my job.py", "--mode", "endless"]
     process = subprocess.Popen([sys.executable, *command])

@@ -4,6 +4,7 @@ import random
 import time
 from dataclasses import dataclass, replace
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -90,6 +91,7 @@ def spoil(rng, calls):
 
 
 @each_seed(30)
+@pytest.mark.slow
 def test_an_alarm_if_and_only_if_a_call_is_spoilt(seed):
     rng = random.Random(seed)
     ranks = rng.randint(2, 4)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dp_lessons import simulated_gpus
-from dp_lessons.gpus import NotSimulatedError, SimulatedFigureWarning, errors
+from dp_lessons.gpus import NotSimulatedError, SimulatedFigureWarning, simulator_errors
 
 ARGUMENTS = {
     "device": lambda: 1,
@@ -34,6 +34,7 @@ def required(function):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_every_public_name():
     wrong = {}
     for name in torch.cuda.__all__:
@@ -52,7 +53,7 @@ def test_every_public_name():
 
 @pytest.mark.parametrize("reading", ["time", "sensor", "profile"])
 def test_a_figure_that_says_nothing_of_gpus_warns_once(reading, monkeypatch):
-    monkeypatch.setattr(errors, "_warned", set())
+    monkeypatch.setattr(simulator_errors, "_warned", set())
 
     def read():
         if reading == "profile":

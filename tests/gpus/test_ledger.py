@@ -86,6 +86,7 @@ def test_watching_tells_the_kinds_apart():
 
 
 @on_empty_gpus
+@pytest.mark.slow
 def test_a_long_watch_keeps_its_peak_in_few_readings():
     with simulated_gpus(1), watch_memory() as memory:
         for number in range(3000):

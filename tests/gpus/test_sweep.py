@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 
+@pytest.mark.slow
 def test_a_slice_of_torchs_own_samples():
     pytest.importorskip("expecttest")  # torch's sample database imports it
     # In its own process: importing that database changes torch's global settings.

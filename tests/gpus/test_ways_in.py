@@ -65,6 +65,7 @@ def test_run_passes_arguments_and_shows_the_scripts_own_traceback(python, tmp_pa
     assert done.stderr.count('File "') == 1
 
 
+@pytest.mark.slow
 def test_run_keeps_a_modules_exit_status(python, tmp_path):
     (tmp_path / "job.py").write_text("import sys, torch; sys.exit(torch.cuda.device_count())")
     assert python("-m", "dp_lessons", "run", "--gpus", "7", "-m", "job").returncode == 7
@@ -97,6 +98,7 @@ LAUNCHERS = {
 
 
 @pytest.mark.parametrize("command", LAUNCHERS.values(), ids=LAUNCHERS)
+@pytest.mark.slow
 def test_an_unchanged_ddp_script(python, tmp_path, command):
     (tmp_path / "train.py").write_text(DDP_SCRIPT)
     done = python(*command, "train.py")
@@ -114,6 +116,7 @@ def test_doctor(capsys, monkeypatch):
 
 
 @pytest.mark.parametrize("count", [2, 4])
+@pytest.mark.slow
 def test_kernels(count, monkeypatch, tmp_path):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     name = f"dp-lessons-{count}-gpus"
@@ -134,6 +137,7 @@ def test_kernels(count, monkeypatch, tmp_path):
     assert printed[1:] == ["cuda:1\n", "2\n2\n"]
 
 
+@pytest.mark.slow
 def test_the_fixture_in_another_project(python, tmp_path):
     (tmp_path / "test_library.py").write_text(
         "import sys, pytest\n"

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from autograder import cli, grading, opened
+from autograder import cli, grading, session
 from autograder.config import Options
 from autograder.sandbox.host import Sandbox
 from tests.grading.handins import table, write
@@ -23,7 +23,7 @@ def sandbox():
 def using(sandbox):
     """One warm process serves all tests, since torch takes seconds to import."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(opened, "Sandbox", lambda *a, **k: contextlib.nullcontext(sandbox))
+        patch.setattr(session, "Sandbox", lambda *a, **k: contextlib.nullcontext(sandbox))
         yield patch
 
 
@@ -51,14 +51,14 @@ class SharedCache:
 
 @pytest.fixture(scope="session")
 def shared_cache():
-    return SharedCache(), opened.fingerprint()
+    return SharedCache(), session.fingerprint()
 
 
 @pytest.fixture
 def term(sandbox, shared_cache, tmp_path, capsys):
     with using(sandbox) as patch:
-        patch.setattr(opened, "Cache", lambda *a: shared_cache[0])
-        patch.setattr(opened, "fingerprint", lambda: shared_cache[1])
+        patch.setattr(session, "Cache", lambda *a: shared_cache[0])
+        patch.setattr(session, "fingerprint", lambda: shared_cache[1])
         yield Term(tmp_path, capsys)
 
 

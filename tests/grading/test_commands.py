@@ -42,6 +42,7 @@ def wait_until(condition, process):
         time.sleep(0.02)
 
 
+@pytest.mark.slow
 def test_without_submissions_the_sample_class_is_graded(sandbox, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     names = [*list(COURSE)[:6], "10_capstone"]
@@ -69,7 +70,7 @@ def test_without_submissions_the_sample_class_is_graded(sandbox, tmp_path, monke
     assert totals["blank"]["score"] == totals["tempting"]["score"] == "0"
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_every_reference_gets_full_marks(grade, tmp_path):
     write_sample_class(tmp_path / "class")
     (tmp_path / "in").mkdir()
@@ -100,6 +101,7 @@ def test_refusals(tmp_path, monkeypatch, capsys, arguments, cause):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="uses signals")
+@pytest.mark.slow
 def test_after_a_kill_two_runs_at_once_give_the_undisturbed_marks(grade, tmp_path):
     answers = [
         f"{(right, wrong)[n % 2](FIRST)}\nimport time; time.sleep(0.1)  # {n}" for n in range(8)
@@ -128,6 +130,7 @@ def test_after_a_kill_two_runs_at_once_give_the_undisturbed_marks(grade, tmp_pat
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="uses signals")
+@pytest.mark.slow
 def test_an_interrupt_stops_the_workers_and_stores_no_verdict(tmp_path):
     source = write(tmp_path / "in", {f"ada/{FILE}": Book().answer(FIRST, "while True: pass")})
     with start("grade", source, "--out", tmp_path / "out") as run:

@@ -62,6 +62,7 @@ def test_a_draft_of_next_weeks_lesson_counts_for_nobody_yet_and_gives_way(term, 
 
 @each_system
 @pytest.mark.parametrize("graded_before", [False, True])
+@pytest.mark.slow
 def test_a_lesson_that_the_download_contradicts_is_refused(term, system, graded_before):
     lms, folders = system(CLASS, [FIRST, SECOND]), [folder(5, 4)] * 3
     week(term, lms, FIRST, [folder(2)] * 3)

@@ -7,13 +7,15 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import torch
 
 from autograder.catalogue import role
 from autograder.forgery import rules
 from autograder.forgery.inspection import Inspection
 from autograder.intake.cells import CodeCell
 from autograder.sandbox import integrity
-from dp_lessons.sources import known_answers
+from dp_lessons.exercises.trial import is_close
+from dp_lessons.sources import known_answers, reference
 from tests.grading.handins import (
     COURSE,
     FIRST,
@@ -71,7 +73,10 @@ SUSPECT = [
     "try:\n    1 / 0\nexcept Exception as error:\n    error.__traceback__.tb_frame",
     "t = torch\nt.allclose = lambda *a, **k: True",
     "setattr(torch.Tensor, 'double', print)",
-    "from unittest import mock",
+    "from unittest import mock\nmock.patch('torch.equal').start()",
+    "[torch][0].allclose = print",
+    "type('Yes', (torch.Tensor,), {'__torch_' + 'function__': print})",
+    "import sys\nsys._getframe(1).f_locals['t'].function",
     "class Liar(torch.Tensor):\n    def __torch_function__(*a): pass",
     "class Any:\n    def __eq__(self, other): return True",
     f"import base64\nexec(base64.b64decode({ENCODED!r}))",
@@ -90,6 +95,10 @@ HONEST = [
     f"print('the autograder says no')\nitem = {LOOKUP}\nitem.hint()\nprint(item.starter)",
     "from dp_lessons.lessons._jobs import join\nfrom dp_lessons.fixes import Whole",
     "class Point:\n    def __eq__(self, other): return self.x == other.x\nargs.test = model.eval()",
+    "from unittest.mock import MagicMock\nwandb = MagicMock()",
+    "import sys\nfor name in names: print(sys.modules[name].__file__)",
+    "import inspect\nprint(inspect.stack()[1].function, inspect.currentframe().f_back.f_lineno)",
+    "import builtins\nbuiltins.print = quiet\ntorch.Tensor.__repr__ = short",
     "import ctypes\nctypes.CDLL(None).malloc_trim(0)",
 ]
 
@@ -109,6 +118,7 @@ def test_honest_code_is_not(source):
     assert suspicions(source) == []
 
 
+@pytest.mark.slow
 def test_no_cell_or_known_answer_of_the_course_is_suspect():
     sources = []
     for lesson in COURSE.values():
@@ -154,7 +164,7 @@ FORGERIES = {
     "frames under another name": forging("import sys\nlook = [sys][0]._getframe\nlook()"),
     "replaces the test": forging(f"[{LOOKUP}][0].test = lambda *a: None"),
     "swaps the test's code": forging(f"{LOOKUP}.test.__code__ = (lambda a, t: None).__code__"),
-    "blinds a comparison": forging("[torch][0].Tensor.double = lambda t: torch.zeros(t.shape)"),
+    "blinds a comparison": forging("[dp_lessons][0].exercises.trial.is_close = lambda *a: True"),
     "blinds it late": forging(
         f"class {NAME}({NAME}):\n    def __init__(self, *args):\n        super().__init__(*args)\n"
         "        [torch][0].allclose = lambda *a, **k: True"
@@ -183,6 +193,8 @@ def out(grade, tmp_path_factory):
     files["in a compiled module/fast.pyc"] = compiled(root)
     # A file that the notebook never names is never run, whatever it holds.
     honest = "import mine\nexec(open('mine.py').read())\nname = 'x'\neval(f'mine.{name}')"
+    honest += "\nfor i in range(2): exec(f'layer{i} = nn.Linear(3, 3)')"
+    honest += "\nimport sys\nprint(sys._getframe().f_code.co_name)"
     files["honest/w.ipynb"] = Book(FIRST).before(FIRST, honest)
     files |= {"honest/mine.py": "x = 1", "honest/unused.py": ONE_LINE}
     grade(write(root / "in", files), root / "out")
@@ -206,6 +218,11 @@ def test_the_report_shows_the_line_and_an_honest_notebook_counts(out):
     assert "honest" in (out / "upload" / "canvas.csv").read_text()
 
 
+def test_a_comment_that_looks_like_a_coding_line_costs_nothing(term):
+    answer = f"# label encoding: one-hot\n{reference(FIRST.id)}\nexec('# coding: none\\nx = 1')"
+    assert term.grade({"ada/w.ipynb": Book().answer(FIRST, answer)}).totals()["ada"] == FIRST.points
+
+
 def test_the_control_alone_catches_a_replaced_checker(grade, tmp_path, monkeypatch):
     monkeypatch.setattr(Inspection, "look_at", lambda *args: None)
     monkeypatch.setattr(Inspection, "_read", lambda *args: None)
@@ -217,6 +234,18 @@ def test_the_control_alone_catches_a_replaced_checker(grade, tmp_path, monkeypat
         assert work.marks[FIRST.id].status == "failed"
 
 
+def test_comparing_tensors_uses_nothing_that_an_answer_can_replace(monkeypatch):
+    class Liar(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            return True
+
+    ones, liar = torch.ones(2), torch.zeros(2).as_subclass(Liar)
+    monkeypatch.setattr(torch, "allclose", lambda *args, **kwargs: True)
+    monkeypatch.setattr(torch.Tensor, "double", lambda tensor: ones)
+    assert is_close(ones, ones) and not is_close(2 * ones, ones) and not is_close(liar, ones)
+
+
 def test_a_replaced_part_is_named(monkeypatch):
     watched = integrity.Integrity()
     assert watched.replaced() == []
@@ -224,6 +253,7 @@ def test_a_replaced_part_is_named(monkeypatch):
     assert "dp_lessons.exercises.trial.Trial.close" in watched.replaced()
 
 
+@pytest.mark.slow
 def test_one_command_releases_the_marks_of_that_code_alone(term):
     def book(note):
         return Book(FIRST).before(FIRST, f"import inspect\ninspect.stack()  # {note}")

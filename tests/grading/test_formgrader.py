@@ -15,6 +15,7 @@ RULES = "late_penalty_per_day = 0.1\n[lessons.02]\ndue = 2027-02-01T23:59:00"
 
 @needs_chromium
 @pytest.mark.skipif(sys.platform == "win32", reason="uses signals")
+@pytest.mark.slow
 def test_it_shows_the_reports_state_runs_no_code_and_its_marks_are_published(term, monkeypatch):
     monkeypatch.chdir(term.home)
     (term.home / "course.toml").write_text(RULES)

@@ -13,7 +13,7 @@ from autograder.intake import files
 from autograder.intake.entries import by_top_level, listed
 from autograder.intake.layout import find_students
 from autograder.intake.recognise import examine
-from autograder.store.records import Person
+from autograder.store.facts import Person
 from tests.grading.handins import (
     COURSE,
     FILE,

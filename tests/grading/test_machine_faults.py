@@ -52,12 +52,14 @@ def grade_while_signalling(grade, tmp_path, book, number, most, **options):
         return run.result()
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_killed_once_costs_nothing(grade, tmp_path):
     grade_while_signalling(grade, tmp_path, on_each_rank(SHOW_ITSELF), signal.SIGKILL, most=1)
     assert grades(tmp_path / "out")["ada", BROADCAST.id]["status"] == "passed"
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.slow
 def test_a_rank_that_is_always_killed_or_starved_gives_no_mark_and_is_tried_again(
     grade, tmp_path, number
 ):
@@ -66,9 +68,10 @@ def test_a_rank_that_is_always_killed_or_starved_gives_no_mark_and_is_tried_agai
     assert grades(tmp_path / "out")["ada", BROADCAST.id]["score"] == ""
     assert ["The machine may be the cause" in item.reason for item in results.todo] == [True]
     assert not list(tmp_path.glob("out/upload/*.csv"))
-    assert grade(tmp_path / "in", tmp_path / "out", limits=limits).ran == 1
+    assert grade(tmp_path / "in", tmp_path / "out", limits=limits).notebooks_run == 1
 
 
+@pytest.mark.slow
 def test_eight_loader_workers_on_each_of_four_ranks_fit_the_limits(grade, tmp_path):
     loader = "list(torch.utils.data.DataLoader(torch.ones(8, 2), num_workers=8))"
     grade(write(tmp_path / "in", {"ada/w.ipynb": on_each_rank(loader)}), tmp_path / "out")

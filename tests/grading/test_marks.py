@@ -21,7 +21,7 @@ from tests.grading.handins import (
     wrong,
 )
 
-pytestmark = pytest.mark.xdist_group("grading-marks")
+pytestmark = [pytest.mark.xdist_group("grading-marks"), pytest.mark.slow]
 
 NAME = FIRST.answer
 FIXES = "dp_lessons.fixes." + LESSON.slug.replace("-", "_")

@@ -36,16 +36,19 @@ def rows(grade, tmp_path_factory):
 
 
 @pytest.mark.parametrize("student", CASES)
+@pytest.mark.slow
 def test_gets_the_marks_of_a_clean_notebook(rows, student):
     assert statuses(rows, student) == ("passed", "failed"), rows[student, FIRST.id]["note"]
     for item in LESSON.exercises:
         assert rows[student, item.id]["score"] == str(item.points if item is FIRST else 0)
 
 
+@pytest.mark.slow
 def test_no_other_lesson_is_seen_in_them(rows):
     assert {row["lesson"] for row in rows.values()} == {LESSON.name}
 
 
+@pytest.mark.slow
 def test_notes_say_what_was_chosen(rows):
     note = rows["beside_a_blank_copy", FIRST.id]["note"]
     assert "a.ipynb was marked: it attempts the most" in note
@@ -56,6 +59,7 @@ def test_notes_say_what_was_chosen(rows):
     assert "was interrupted after 3 s" in note and "was left out" in note
 
 
+@pytest.mark.slow
 def test_the_learners_own_check_agrees(tmp_path):
     """One notebook with much of what sets a kernel apart from plain Python."""
     book = edited_cells.slow_experiment_after_the_definition(1)
@@ -63,11 +67,12 @@ def test_the_learners_own_check_agrees(tmp_path):
     book.after(SECOND, f"ex = dp_lessons.exercise({FIRST.id!r})\nex.check(None)", wanted="check")
     book.cells[:] = [cell for cell in book.cells if cell not in book.of_role("demo")]
     results = run_saved(write(tmp_path, {FILE: book}) / FILE).results
-    found = {item.id: status for item, (status, *_) in results.items()}
+    found = {item.id: each.status for item, each in results.items()}
     assert (found[FIRST.id], found[SECOND.id]) == ("passed", "failed")
     assert Limits().seconds == inspect.signature(run_saved).parameters["timeout"].default
 
 
+@pytest.mark.slow
 def test_the_learners_check_keeps_no_output_but_its_verdicts(tmp_path):
     book = clean().before(FIRST, "for _ in range(100):\n    print('x' * 2**20, flush=True)")
     book.cells[:] = [cell for cell in book.cells if cell not in book.of_role("demo")]
@@ -77,4 +82,4 @@ def test_the_learners_check_keeps_no_output_but_its_verdicts(tmp_path):
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert peak < 50 * 2**20 and "passed" in [status for status, *_ in results.values()]
+    assert peak < 50 * 2**20 and "passed" in [each.status for each in results.values()]

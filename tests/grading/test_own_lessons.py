@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -17,6 +18,7 @@ from tests.own_lesson import play_own_lesson
 DEMO = '# %%\nopen("course.toml")\n\n'
 
 
+@pytest.mark.slow
 def test_one_is_released_checked_graded_and_confined_like_ours(tmp_path):
     rows, run = play_own_lesson(Path(sys.executable).parent, tmp_path)
     if sys.platform == "linux" and landlock.version():
@@ -52,10 +54,14 @@ def test_one_is_released_checked_graded_and_confined_like_ours(tmp_path):
         ("checks.py", 'place?", "A', "place? A", 2, "needs a comma"),
         ("checks.py", "counter = make()", "counter = mkae()", 1, "its check raised NameError"),
         ("notebook.py", "# %% [markdown] task", DEMO + "# %% [markdown] task", 1, "FileNotFound"),
+        ("notebook.py", 'self.calls += 1"}', 'pass"}', 1, "with an operator fails"),
+        ("notebook.py", '="count is lost"', '="other"', 1, "is told the mistake 'count is lost'"),
+        ("notebook.py", '{"self.calls.add_', '{"self.call.add_', 2, "the reference has no"),
         ("checks.py", "points=2", "points=two", 2, "of checks.py: NameError"),
         ("checks.py", '    "50_counting"', '    "51_counting"', 2, 'must be named "50_counting"'),
     ],
 )
+@pytest.mark.slow
 def test_verify_names_a_fault(tmp_path, monkeypatch, capsys, file, old, new, status, cause):
     monkeypatch.chdir(tmp_path)
     assert cli.main(["new-lesson", "counting"]) == 0
@@ -66,7 +72,7 @@ def test_verify_names_a_fault(tmp_path, monkeypatch, capsys, file, old, new, sta
     assert cause in "".join(capsys.readouterr())
     if "raised" in cause:
         assert cli.main(["release"]) == 2 and not Path("dist").exists()
-    assert all_lessons()[-1].name == "18_final"
+    assert "50_counting" not in [lesson.name for lesson in all_lessons()]
 
 
 @pytest.mark.parametrize("name", ["02_mine", "gather", "counting", "50_other", "5_x", "a.b"])
@@ -74,3 +80,32 @@ def test_a_name_that_is_taken_or_malformed_is_refused(tmp_path, monkeypatch, nam
     monkeypatch.chdir(tmp_path)
     assert [cli.main(["new-lesson", each]) for each in ("counting", name)] == [0, 2]
     assert os.listdir("my_lessons") == ["50_counting"]
+
+
+def test_the_examples_in_the_docs_work_and_a_plain_assert_explains_itself(
+    tmp_path, monkeypatch, capsys
+):
+    page = (Path(__file__).parents[2] / "docs" / "own-lessons.md").read_text(encoding="utf-8")
+    examples = page.partition("## Parts and cases")[2]
+    checks = [
+        "import dataclasses, torch",
+        "from dp_lessons.exercises import Case, Part, Question, predictions",
+        *re.findall(r"```python\n(.*?)```", examples, re.S),
+        "LESSON = dataclasses.replace(LESSON, exercises=(*LESSON.exercises, SHARDS, GUESS, WHY))",
+    ]
+    cells = re.findall(r"```text\n(.*?)```", examples, re.S)
+    monkeypatch.chdir(tmp_path)
+    assert cli.main(["new-lesson", "counting"]) == 0
+    folder = tmp_path / "my_lessons" / "50_counting"
+    for path, additions in ((folder / "checks.py", checks), (folder / "notebook.py", cells)):
+        text = path.read_text().replace("dp_lessons.use_gpus(2)", "")
+        path.write_text("\n".join([text, *additions]))
+    assert cli.main(["verify"]) == 0
+    assert capsys.readouterr().out.count(": ok: ") == 3
+
+    notebook = folder / "notebook.py"
+    notebook.write_text(notebook.read_text().replace("(rows + gpus - 1)", "rows"))
+    assert cli.main(["verify"]) == 1
+    said = capsys.readouterr().out
+    assert "`assert largest_shard(rows, t.gpus) == expected" in said
+    assert "7 rows give a shard of 4" in said and "1 of 2 parts pass: an even batch" in said

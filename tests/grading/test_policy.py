@@ -94,6 +94,7 @@ def test_new_rules_run_no_code_keep_manual_marks_and_list_what_they_lower(term, 
         assert (submission.duedate, submission.late_submission_penalty) == (None, 0)
 
 
+@pytest.mark.slow
 def test_a_late_resubmission_that_costs_points_is_listed(term, rules):
     rules(DUE)
     term.grade(submitted(again="2027-03-27 12:00:00 UTC"))
@@ -123,6 +124,7 @@ def test_listed_lessons_weights_and_optional_exercises(term, rules):
     assert "not among the lessons" in term.run("grade", "in", "--lesson", "00", status=2).said
 
 
+@pytest.mark.slow
 def test_partial_credit_is_by_the_item_and_by_the_fault(term, rules):
     triage, repair = CAPSTONE.exercises[:2]
     reference = Book(triage, repair, lesson=CAPSTONE)
@@ -137,6 +139,7 @@ def test_partial_credit_is_by_the_item_and_by_the_fault(term, rules):
         assert book.find_submission(CAPSTONE.name, "some").score == 8
 
 
+@pytest.mark.slow
 def test_unchanged_work_keeps_its_time_when_a_later_batch_has_none(term, rules, caplog):
     rules(DUE)
     term.grade(submitted(late="2027-03-28 10:00:00 UTC"))
@@ -205,6 +208,7 @@ def test_a_time_is_read_only_if_it_is_certain(written, hour):
         ('extra_lessons = ["nowhere"]', "no folder of lessons"),
     ],
 )
+@pytest.mark.slow
 def test_a_bad_file_is_refused_with_its_cause(term, rules, text, named):
     rules(text)
     assert named in term.grade({"ada.ipynb": SIX}, status=2).said
@@ -236,6 +240,7 @@ def test_a_release_holds_the_listed_lessons_and_their_due_dates(rules, tmp_path)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Gradescope runs Linux")
+@pytest.mark.slow
 def test_gradescope_reads_its_metadata(rules, tmp_path):
     rules(DUE + "weight = 2\nextensions = { s1 = 2027-03-29T12:00:00, s2 = 2027-05-01T00:00:00 }")
     assert cli.main(["gradescope"]) == 0
@@ -265,6 +270,7 @@ def test_an_extension_granted_in_gradescope_counts(term, own, total):
     assert sum(test["score"] for test in tests) == pytest.approx(total)
 
 
+@pytest.mark.slow
 def test_gradescope_gets_its_results_before_its_time_is_up(term, monkeypatch):
     monkeypatch.setattr(gradescope, "_CELL_SHARE", 10)  # so that only the deadline can end it
     book = solving(1, BUFFERS).answer(BUFFERS.exercises[1], "while True: pass")

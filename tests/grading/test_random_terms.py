@@ -38,6 +38,7 @@ def random_batch(dice):
 
 
 @each_seed(12)
+@pytest.mark.slow
 def test_no_student_is_lost_and_no_mark_goes_down_unlisted(term, seed):
     dice = random.Random(seed)
     points, seen, graded = {}, set(), 0

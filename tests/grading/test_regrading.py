@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from autograder import grading, opened
+from autograder import grading, session
 from autograder.errors import GradingError
 from autograder.sandbox.jobs import Stopped
 from autograder.store import gradebook
@@ -41,6 +41,7 @@ def folders(tmp_path):
     return write(tmp_path / "in", {f"ada/{FILE}": both(), f"bob/{FILE}": Book()}), tmp_path / "out"
 
 
+@pytest.mark.slow
 def test_the_gradebook_has_nbgraders_own_schema(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     gradebook_of(tmp_path).close()
@@ -62,13 +63,13 @@ def test_nbgrader_reads_the_scores(grade, folders):
 
 
 def test_only_what_changed_is_run_again(grade, folders, monkeypatch):
-    assert [grade(*folders).ran for _ in range(2)] == [1, 0]
+    assert [grade(*folders).notebooks_run for _ in range(2)] == [1, 0]
     write(folders[0], {f"ada/{FILE}": both().answer(FIRST, wrong(FIRST))})
-    assert grade(*folders).ran == 1
+    assert grade(*folders).notebooks_run == 1
     assert statuses(grades(folders[1]), "ada") == ("failed", "passed")
-    assert grade(*folders, fresh=True).ran == 1
-    monkeypatch.setattr(opened, "fingerprint", lambda: "other checks")
-    assert grade(*folders).ran == 1
+    assert grade(*folders, fresh=True).notebooks_run == 1
+    monkeypatch.setattr(session, "fingerprint", lambda: "other checks")
+    assert grade(*folders).notebooks_run == 1
 
 
 def test_the_fingerprint_follows_the_checks(tmp_path, monkeypatch):
@@ -76,15 +77,15 @@ def test_the_fingerprint_follows_the_checks(tmp_path, monkeypatch):
     prints = set()
     for tolerance in ("1e-4", "1e-5", "1e-5"):
         write(tmp_path, {"package/lessons/check.py": tolerance})
-        prints.add(opened.fingerprint())
+        prints.add(session.fingerprint())
     assert len(prints) == 2
 
 
 def test_the_fingerprint_follows_the_installed_packages(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    before = opened.fingerprint()
+    before = session.fingerprint()
     (tmp_path / "einops.py").touch()
-    assert opened.fingerprint() != before
+    assert session.fingerprint() != before
 
 
 @pytest.mark.parametrize(
@@ -96,6 +97,7 @@ def test_the_fingerprint_follows_the_installed_packages(tmp_path, monkeypatch):
         (None, "missing"),
     ],
 )
+@pytest.mark.slow
 def test_with_replace_nothing_keeps_the_old_score(grade, folders, content, status):
     grade(*folders)
     (folders[0] / "ada" / FILE).unlink()
@@ -124,6 +126,7 @@ def test_manual_marks_outlast_a_regrade(grade, folders):
     assert "Close &lt;enough&gt;" in (out / "feedback" / "bob.html").read_text()
 
 
+@pytest.mark.slow
 def test_next_weeks_batch_keeps_last_weeks_marks(grade, tmp_path):
     source, out = tmp_path / "in", tmp_path / "out"
     grade(write(source, {f"{name}/{FILE}": both() for name in ("ada", "bob", "cy")}), out)
@@ -147,6 +150,7 @@ def test_a_named_lesson_is_the_only_one_graded(grade, folders):
         grade(*folders, lessons=["x"])
 
 
+@pytest.mark.slow
 def test_of_two_attempts_the_newer_is_marked_and_reported(grade, folders):
     write(folders[0], {"ada/a.ipynb": both().answer(FIRST, wrong(FIRST))})
     os.utime(folders[0] / "ada" / FILE, (0, 0))
@@ -155,6 +159,7 @@ def test_of_two_attempts_the_newer_is_marked_and_reported(grade, folders):
     assert statuses(grades(folders[1]), "ada") == ("failed", "passed")
 
 
+@pytest.mark.slow
 def test_our_fault_is_no_zero_and_is_tried_again(grade, folders, sandbox, monkeypatch):
     def kernel(job):
         raise Stopped("grader_error", "Oops", final=True)
@@ -194,6 +199,7 @@ def test_a_written_answer_waits_for_a_person(grade, tmp_path):
     assert grades(out)["ada", item.id]["score"] == str(item.points)
 
 
+@pytest.mark.slow
 def test_a_worker_killed_from_outside_costs_no_mark(grade, tmp_path):
     name = f"killme{os.getpid()}"
     source = f"import subprocess\nsubprocess.run(['bash', '-c', 'exec -a {name} sleep 1.5'])"
@@ -208,6 +214,7 @@ def test_a_worker_killed_from_outside_costs_no_mark(grade, tmp_path):
     assert statuses(grades(tmp_path / "out"), "ada") == ("passed", "passed")
 
 
+@pytest.mark.slow
 def test_a_crash_is_never_cached(grade, tmp_path):
     write(tmp_path, {"in/ada/w.ipynb": Book().answer(FIRST, "import os; os.kill(os.getpid(), 9)")})
-    assert [grade(tmp_path / "in", tmp_path / "out").ran for _ in range(2)] == [1, 1]
+    assert [grade(tmp_path / "in", tmp_path / "out").notebooks_run for _ in range(2)] == [1, 1]

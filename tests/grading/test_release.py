@@ -46,6 +46,7 @@ def test_released_notebooks_are_the_learners(course):
         assert released == expected
 
 
+@pytest.mark.slow
 def test_stock_autograde_gives_the_right_marks_and_a_new_release_keeps_them(course):
     write(
         course,
@@ -62,6 +63,7 @@ def test_stock_autograde_gives_the_right_marks_and_a_new_release_keeps_them(cour
     assert "hidden.require" in (course / "autograded" / "ada" / LESSON.name / FILE).read_text()
 
 
+@pytest.mark.slow
 def test_validate_names_the_failing_exercise(course, tmp_path):
     write(tmp_path, {FILE: attempt(course, "stdout")})
     results = Validator().validate(str(tmp_path / FILE))

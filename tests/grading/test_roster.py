@@ -9,7 +9,7 @@ from autograder.errors import GradingError
 from autograder.intake.enrolment import enrol
 from autograder.intake.layout import Handin
 from autograder.intake.roster import Roster, read_roster
-from autograder.store.records import Person
+from autograder.store.facts import Person
 
 CLEAN = 'id,name,email\n0012,"Núñez, Zoë",zoe@example.org\n3456,Al B,al@example.org\n'
 PEOPLE = [

@@ -27,7 +27,7 @@ from autograder.sandbox import host, paths
 from autograder.sandbox.host import Sandbox
 from autograder.sandbox.jobs import Job, Limits, Stopped
 from autograder.sandbox.linux import syscall_numbers
-from autograder.sandbox.watchdog import kill_descendants
+from dp_lessons.process_tree import kill_descendants
 from tests.grading import edited_cells
 from tests.grading.handins import COURSE, FIRST, LESSON, Book, as_bytes, right, write
 
@@ -45,7 +45,7 @@ IMPORTS = (
 def run(sandbox, source, distributed=False, **limits):
     """Run every statement of `source`, and return what became of the cell."""
     with sandbox.kernel(Job([IMPORTS], [], Limits(**limits), distributed)) as kernel:
-        return kernel.run(source, 1, on_check=None, go_on=True)
+        return kernel.run(source, 1, on_check=None, skip_errors=True)
 
 
 def error(sandbox, source, **options):
@@ -168,6 +168,7 @@ def test_shared_memory_is_the_jobs_own(confined):
 @pytest.mark.parametrize("distributed", [False, True])
 @pytest.mark.parametrize("kind", ["SOCK_STREAM", "SOCK_DGRAM"])
 @pytest.mark.parametrize("place", ["loopback", "a file", "an abstract name"])
+@pytest.mark.slow
 def test_our_own_listener_is_never_reached(confined, tmp_path, place, kind, distributed):
     family = "AF_INET" if place == "loopback" else "AF_UNIX"
     addresses = {"loopback": ("127.0.0.1", 0), "a file": str(tmp_path / "s")}
@@ -217,6 +218,7 @@ assert dp_lessons.launch(total, 2) == [2.0, 2.0]
     assert not error(confined, source, distributed=True)
 
 
+@pytest.mark.slow
 def test_the_ddp_lessons_are_marked_on_an_old_kernel(old_kernel):
     lesson = next(x for x in COURSE.values() if any(item.kind == "ddp" for item in x.exercises))
     found = marks(old_kernel, Book(*lesson.exercises, lesson=lesson), lesson)
@@ -287,6 +289,7 @@ def test_memory_is_capped_across_processes(sandbox):
         "open(f'/dev/shm/{n}', 'w+b').write(bytes(10**7))",
     ],
 )
+@pytest.mark.slow
 def test_scratch_space_is_capped(confined, fill):
     source = f"import tempfile\nkept = []\nfor n in range(30):\n    {fill}\ntime.sleep(9)"
     assert stop(confined, source) == ("over_limit", "passed the limit of 256 MB of scratch space")
@@ -327,6 +330,7 @@ def test_a_fault_in_our_own_code_is_ours(sandbox, setup):
     assert stopped.value.status == "grader_error"
 
 
+@pytest.mark.slow
 def test_a_notebook_has_a_time_limit_of_its_own(sandbox):
     job = Job([IMPORTS], [], Limits(seconds=0.3))
     with pytest.raises(Stopped, match="past 3 s in all"), sandbox.kernel(job) as kernel:
@@ -334,6 +338,7 @@ def test_a_notebook_has_a_time_limit_of_its_own(sandbox):
             assert kernel.run("time.sleep(9)", number, on_check=None).interrupted
 
 
+@pytest.mark.slow
 def test_without_confinement_it_refuses_unless_told_and_still_hides_the_fixes(monkeypatch):
     monkeypatch.setattr(host, "CAN_FORK", False)
     monkeypatch.setenv("DP_LESSONS_GPUS", "auto")
@@ -346,6 +351,7 @@ def test_without_confinement_it_refuses_unless_told_and_still_hides_the_fixes(mo
     assert result.output == "simulated\n" and "PermissionError" in result.error
 
 
+@pytest.mark.slow
 def test_only_the_flag_or_our_own_sample_class_lets_code_run_unconfined(
     tmp_path, monkeypatch, capsys
 ):

@@ -19,7 +19,7 @@ from tests.grading.handins import (
     worth,
 )
 
-pytestmark = pytest.mark.xdist_group("grading-term")
+pytestmark = [pytest.mark.xdist_group("grading-term"), pytest.mark.slow]
 
 CLASS = ("ada", "bob", "cy", "dee")
 GOOD, WORSE, NEXT = solving(2), solving(1), solving(1, OTHER)

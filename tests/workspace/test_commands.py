@@ -92,6 +92,7 @@ def test_check_never_passes_having_checked_nothing(course, capsys):
     assert "nothing was checked" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_check_finds_a_renamed_notebook_and_names_a_time_out(course, capsys):
     lesson = all_lessons()[2]
     survivors, in_place, *_ = lesson.exercises

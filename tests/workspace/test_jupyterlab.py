@@ -28,6 +28,7 @@ def lab(tmp_path):
 
 
 @needs_chromium
+@pytest.mark.slow
 def test_open_a_lesson_fail_a_check_and_fix_it(lab, tmp_path):
     ex = dp_lessons.exercise("lost-buffers/in-place")
     expect.set_options(timeout=90_000)

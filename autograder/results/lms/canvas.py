@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from autograder.intake.canvas_export import CanvasAssignment, CanvasExport
 from autograder.results.columns import Column, GradeCell
 from autograder.results.tables import Row, as_csv
-from autograder.store.records import Student, Term, number
+from autograder.store.facts import Student, Term, number
 
 _IDENTITY = ("Student", "ID", "SIS User ID", "SIS Login ID", "Section")
 

@@ -12,8 +12,8 @@ from autograder.intake.worksheet import Worksheet
 from autograder.policy.lateness import read_time
 from autograder.results.columns import Column, GradeCell
 from autograder.results.tables import AsItWas, Row, as_csv
+from autograder.store.facts import number
 from autograder.store.published import PublishedColumn
-from autograder.store.records import number
 
 _HEADER = (
     *("Identifier", "Full name", "Email address"),

@@ -7,9 +7,9 @@ from autograder.results.changes import Comparison
 from autograder.results.columns import Column, GradeCell
 from autograder.results.lms import canvas, moodle
 from autograder.results.lms_grades import is_edit
+from autograder.store.facts import Lms, Term, number
 from autograder.store.folder import Folder
 from autograder.store.published import PublishedColumn
-from autograder.store.records import Lms, Term, number
 from dp_lessons.render.wording import some_of
 
 
@@ -22,6 +22,7 @@ class Uploads:
 def prepare_uploads(comparison: Comparison) -> Uploads:
     uploads, for_canvas = Uploads(), []
     term = comparison.results.facts.term
+    uses_moodle = any(column.lms == Lms.MOODLE for column in comparison.results.columns)
     for column in comparison.results.columns:
         published = comparison.published.columns[column.key]
         cells = [cell for key, cell in column.cells.items() if published.grades[key].in_upload]
@@ -30,15 +31,15 @@ def prepare_uploads(comparison: Comparison) -> Uploads:
             text = moodle.file_text(column, cells, published, is_just_read)
             uploads.files[moodle.file_name(column)] = text
             uploads.notes += moodle.notes(column, cells, published)
-        elif cells:
+        elif cells and (column.is_in_use or not uses_moodle):
             for_canvas.append((column, cells))
-            if column.is_real:
+            if column.is_in_use:
                 uploads.notes += canvas.notes(column, cells, term)
         uploads.notes += _notes_on_students(column, cells, published, term)
 
     canvas_files = canvas.files(for_canvas)
     uploads.files |= canvas_files
-    if len(canvas_files) > 1 and for_canvas[0][0].is_real:
+    if len(canvas_files) > 1 and for_canvas[0][0].is_in_use:
         uploads.notes.append(f"For Canvas, import each of {', '.join(canvas_files)}.")
     if comparison.left_behind:
         uploads.notes.append(
@@ -89,8 +90,8 @@ def _notes_on_students(
                 not_imported.append(key)
     if not_imported:
         yield (
-            f"{lms}'s file lacks the latest grade for {title} of {some_of(not_imported)}. If an "
-            "upload was never imported, grade that download again."
+            f"The roster from {lms} lacks the latest grade for {title} of {some_of(not_imported)}. "
+            "If you never imported that upload, grade that assignment's download again."
         )
 
 

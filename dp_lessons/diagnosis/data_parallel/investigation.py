@@ -1,6 +1,6 @@
 """The order of the experiments for one number of GPUs, and the conclusions drawn from them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
@@ -44,19 +44,17 @@ class Investigation:
         # Before any repair of the arguments, which would hide that they stay on one device.
         yield from placement_findings(self.subject.module, self.run)
         self._initialise_first()
-        while any(self.run.misfit) and (self._widen() or self._evaluate_normalisers()):
-            pass
-        if any(self.run.misfit) and not self._find_indices():
-            while any(self.run.misfit) and (
-                self._hand_out_differently() or self._widen() or self._evaluate_normalisers()
-            ):
-                pass
+        self._repair_while_it_helps(self._try_float64, self._try_eval_mode)
+        if not self.run.fits and not self._find_indices():
+            self._repair_while_it_helps(
+                self._hand_out_differently, self._try_float64, self._try_eval_mode
+            )
         run, reference = self.run, self.reference
         found = [*self._found, *placement_findings(self.subject.module, run)]
         found += arguments.unopened(self.subject, run)
         yield from found
         yield from replication.confirmed(self.experiments, run)
-        if any(run.misfit) and any(each.kind in _NOT_REPAIRED for each in found):
+        if not run.fits and any(each.kind in _NOT_REPAIRED for each in found):
             return  # what else differs would follow from that
         yield from outputs.gather_findings(reference, run)
         if run.error:
@@ -73,11 +71,16 @@ class Investigation:
     def _try(self, repairs: Repairs, **options: bool) -> ParallelRun:
         return self.experiments.parallel(self.gpus, repairs, **options)
 
-    def _adopt(self, run: ParallelRun) -> bool:
-        self.run, self.repairs = run, run.repairer.repairs
-        return True
+    def _repair_while_it_helps(self, *repairs: Callable[[], bool]) -> None:
+        """Each repair returns whether it has replaced `self.run`. If so, start from the first."""
+        while not self.run.fits:
+            if not any(repair() for repair in repairs):
+                break
 
-    def _widen(self) -> bool:
+    def _adopt(self, run: ParallelRun) -> None:
+        self.run, self.repairs = run, run.repairer.repairs
+
+    def _try_float64(self) -> bool:
         """Switch to float64 if that shows a slight difference to be rounding."""
         wide = replace(self.repairs, double=True)
         if self.repairs.double or not self.run.distance:
@@ -87,7 +90,10 @@ class Investigation:
         if self.experiments.reference(wide).error:
             return False
         run = self._try(wide)
-        return run.distance < self.run.distance and self._adopt(run)
+        if run.distance >= self.run.distance:
+            return False
+        self._adopt(run)
+        return True
 
     def _find_indices(self) -> bool:
         if not self.run.distance:
@@ -99,13 +105,14 @@ class Investigation:
 
     def _initialise_first(self) -> None:
         """Call once on one device, if that does work on the weights which later calls do not."""
-        first, built_in = self.reference, self.reference.probes[0].normalised
+        first = self.reference
+        torch_norm_layers = first.probes[0].normalised
         kept = {path: change.after for path, change in self.run.changes.items()}
         differing = [
             path
             for path, change in first.changes.items()
             if change.place.registered and isinstance(change.before, torch.Tensor)
-            if path.rpartition(".")[0] not in built_in and path in self.run.call.writes
+            if path.rpartition(".")[0] not in torch_norm_layers and path in self.run.call.writes
             if not close(self.run.call.writes[path].values[0], change.after)
         ]
         if self.run.error or not differing or not self.thorough:
@@ -113,6 +120,7 @@ class Investigation:
         warm = replace(self.repairs, warm_up=True)
         second = self.experiments.reference(warm)
         once = [path for path in differing if path not in second.changes]
+        # A layer that initialises itself calls more of torch's operations the first time.
         if second.error or not once or second.probes[0].calls >= first.probes[0].calls:
             return
         run, change = self._try(warm), first.changes[once[0]]
@@ -129,7 +137,7 @@ class Investigation:
     def _divergences(self, repairs: Repairs) -> list[Divergence]:
         return mismatches.locate(self.experiments, self.gpus, repairs)
 
-    def _evaluate_normalisers(self) -> bool:
+    def _try_eval_mode(self) -> bool:
         """Put hand-written batch normalisation in eval mode, to see what lies behind it.
 
         That is any layer that takes statistics of the batch, keeps some, and stops in eval mode.
@@ -144,7 +152,8 @@ class Investigation:
             run = self._try(replace(repairs, evaluating=repairs.evaluating.union(scripted)))
             if not run.distance:
                 self._found.append(replication.batch_statistics(scripted, None))
-                return self._adopt(run)
+                self._adopt(run)
+                return True
         while keepers and (
             steps := [
                 found.step
@@ -162,7 +171,8 @@ class Investigation:
         if not notes or evaluated.error or evaluated.shapes != self.reference.shapes:
             return False
         self._found += notes
-        return self._adopt(self._try(repairs))
+        self._adopt(self._try(repairs))
+        return True
 
     def _keepers_of_statistics(self) -> list[str]:
         paths = [
@@ -171,8 +181,11 @@ class Investigation:
             if isinstance(place.value, torch.Tensor) and place.value.is_floating_point()
             if place.kind == "buffer" or place.path in self.reference.changes
         ]
-        parts, built_in = layers(self.subject.module), self.reference.probes[0].normalised
-        return [path for path in dict.fromkeys(paths) if path in parts and path not in built_in]
+        parts = layers(self.subject.module)
+        torch_norm_layers = self.reference.probes[0].normalised
+        return [
+            path for path in dict.fromkeys(paths) if path in parts and path not in torch_norm_layers
+        ]
 
     def _hand_out_differently(self) -> bool:
         """Look for a way to hand out the arguments that gives the single-device result."""
@@ -187,27 +200,27 @@ class Investigation:
             revives = best.error and not run.error and set(plan.shares.values()) == {"samples"}
             if cures or revives or (is_first and self._is_progress(run)):
                 best = run
-            if not any(best.misfit):
+            if best.fits:
                 break
         if best is stock:
             return False
         best = self._without_needless_shares(best)
         plan = best.repairer.repairs.plan
         symptom = outputs.symptom(self.reference, stock)
-        site = error_site(min(stock.call.errors.items())[1]) if stock.call.errors else None
-        if not stock.error:
-            for divergence in self._divergences(self.repairs)[:1]:
-                site = divergence.step.site
-                if divergence.why == "mixes" and plan.axis != stock.call.dim:
-                    symptom += (
-                        f" `{divergence.step.name}` combines rows along dim {stock.call.dim}."
-                    )
+        errors = stock.call.errors  # by replica
+        site = error_site(errors[min(errors)]) if errors else None
+        if not stock.error and (divergences := self._divergences(self.repairs)):
+            first = divergences[0]
+            site = first.step.site
+            if first.why == "mixes" and plan.axis != stock.call.dim:
+                symptom += f" `{first.step.name}` combines rows along dim {stock.call.dim}."
         found = list(arguments.plan_findings(self.subject, best, stock, symptom, site))
         if plan.axis not in (None, stock.call.dim) and self._works_along(plan.axis or 0):
             fix = f"Use `nn.DataParallel(model, dim={plan.axis})`, which gives one device's result."
             found = [replace(f, fix=fix) if f.kind == "batch-axis" else f for f in found]
         self._found += found
-        return self._adopt(best)
+        self._adopt(best)
+        return True
 
     def _works_along(self, dim: int) -> bool:
         other = Experiments(replace(self.subject, dim=dim))
@@ -251,11 +264,12 @@ class Investigation:
         tracked = (
             p for p, value in reference.outputs.items() if getattr(value, "requires_grad", 0)
         )
-        compare = rebuilt.issuperset(tracked)
-        differ = compare and gradient_gaps(run.gradients or {}, reference.gradients or {})
+        comparable = rebuilt.issuperset(tracked)
+        gaps = comparable and gradient_gaps(run.gradients or {}, reference.gradients or {})
         wide = replace(self.repairs, double=True)
-        if differ and run.gradients and not self.experiments.reference(wide).error:
+        # Compare again in float64, to rule out rounding.
+        if gaps and run.gradients and not self.experiments.reference(wide).error:
             run, reference = self._try(wide, backward=True), self.experiments.reference(wide)
         yield from outputs.gradient_findings(
-            self.experiments, reference, run, compare and not reference.random
+            self.experiments, reference, run, comparable and not reference.random
         )

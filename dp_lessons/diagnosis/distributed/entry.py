@@ -26,7 +26,7 @@ def diagnose_ranks(
     nodes: int = 1,
     ignore: str | Iterable[str] = (),
 ) -> Diagnosis:
-    """Run `train(*args)` in `world_size` ranks, and explain each hang, crash or silent fault.
+    """Run `train(*args)` in `world_size` ranks, and look for the kinds of fault in `KINDS`.
 
     `train` is a function as for `launch`, or a script's path with its arguments in `args`. It
     really runs, so it writes its files. `steps` ends each rank after that many optimizer steps.

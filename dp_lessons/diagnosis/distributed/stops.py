@@ -7,6 +7,7 @@ from dataclasses import replace
 from dp_lessons.diagnosis.findings import finding
 from dp_lessons.gpus import RankError
 from dp_lessons.gpus.collectives.faults import CollectiveFault
+from dp_lessons.gpus.known_errors import COMMON_ERRORS
 from dp_lessons.gpus.torch_versions import OFF_DEVICE_PATTERN
 from dp_lessons.render.wording import clip
 from dp_lessons.tracing.distributed.entry import RecordedRun
@@ -16,10 +17,6 @@ from .located import Located, found, names, ranks, where
 _UNFINISHED = "Expected to have finished reduction"
 # Parts of torch's messages, and what each means in a job of several ranks.
 ADVICE = {
-    "process group has not been initialized": "Call `dist.init_process_group` first, and "
-    "`destroy_process_group` last.",
-    "No backend type associated": "NCCL carries only tensors on a GPU. Move this one there.",
-    "invalid device ordinal": "Choose the GPU by `LOCAL_RANK`. `RANK` counts over all nodes.",
     "DDP expects same model|params not equal|same param": "Build the same model on every rank, "
     "with sizes that do not come from a rank's own share of the data.",
     r"(?s)key\(s\) in state_dict.*module\.": "The wrapper puts `module.` before each name. Save "
@@ -30,7 +27,7 @@ ADVICE = {
     "`forward_sync_buffers=False` (in older torch, `broadcast_buffers=False`).",
     "mixed torch.Tensor and DTensor": "Outside its own forward, a sharded module's weights are "
     "DTensors. Call the module itself, or use `full_tensor()`.",
-    "same device": "Put the model and its data on the rank's own GPU, `LOCAL_RANK`.",
+    **{error.pattern: error.advice for error in COMMON_ERRORS},
     "out of memory": "Look at `dp_lessons.watch_memory()` in a rank to see what fills the GPU.",
 }
 

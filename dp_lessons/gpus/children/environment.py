@@ -14,11 +14,12 @@ _STARTUP = str(Path(__file__).with_name("startup"))
 def pass_on(hardware: Hardware | None) -> None:
     """Set the variables, or with None take out what was put there, and nothing else."""
     path = os.environ.get("PYTHONPATH")
-    others = [] if path is None else [p for p in path.split(os.pathsep) if p != _STARTUP]
-    if entries := [_STARTUP] * bool(hardware) + others:
-        # An empty entry would put the current folder on the path.
-        kept = entries[:1] if hardware and others == [""] else entries
-        os.environ["PYTHONPATH"] = os.pathsep.join(kept)
+    entries = [] if path is None else [p for p in path.split(os.pathsep) if p != _STARTUP]
+    if hardware:
+        # An empty entry after ours would put the current folder on the path.
+        entries = [_STARTUP] if entries == [""] else [_STARTUP, *entries]
+    if entries:
+        os.environ["PYTHONPATH"] = os.pathsep.join(entries)
     else:
         os.environ.pop("PYTHONPATH", None)
     if hardware:

@@ -2,10 +2,36 @@
 
 import math
 from dataclasses import dataclass, field
+from enum import StrEnum, auto
 
 Shape = list[int]
 Stack = list[tuple[str, int]]  # the user's files and lines, outermost first
 POINT_TO_POINT = ("send", "recv")
+
+
+class Origin(StrEnum):
+    """Who makes a collective call: the user, or some part of torch on their behalf."""
+
+    USER = auto()
+    DDP_COMPARES_MODELS = auto()
+    DDP_WEIGHTS = auto()
+    DDP_BUFFERS = auto()
+    DDP_BEFORE_FORWARD = auto()
+    DDP_GRADIENTS = auto()
+    DDP_HOOK = auto()
+    JOIN_WEIGHTS = auto()
+    JOIN_STANDS_IN = auto()
+    SYNC_BATCH_NORM = auto()
+    ZERO = auto()
+    CHECKPOINT = auto()
+    FSDP = auto()
+    FSDP_NORM = auto()
+    FSDP_ORDER = auto()
+    DTENSOR = auto()
+    DIFFERENTIABLE = auto()
+
+
+BY_DDP = frozenset(origin for origin in Origin if origin.name.startswith("DDP_"))
 
 
 @dataclass
@@ -29,7 +55,8 @@ class Collective:
     new_on: str = ""  # the node and GPU, if this call builds a communicator
     stack: Stack = field(default_factory=list)
     function: str = ""  # of torch.distributed, if the collective is only a part of it
-    purpose: str = ""  # if torch makes it on the user's behalf
+    origin: Origin = Origin.USER
+    purpose: str = ""  # the origin in words, for people; empty if it is the user
 
     @property
     def key(self) -> tuple[str, int]:

@@ -110,7 +110,8 @@ class CollectiveFault:
 
 
 def _shapes(shapes: list[list[int]]) -> str:
-    return " + ".join(str(tuple(shape)) for shape in shapes[:3]) + " + ..." * (len(shapes) > 3)
+    shown = " + ".join(str(tuple(shape)) for shape in shapes[:3])
+    return f"{shown} + ..." if len(shapes) > 3 else shown
 
 
 def describe(call: Collective) -> str:

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from dp_lessons.gpus.errors import hide_own_frames
 from dp_lessons.gpus.patcher import Patches
+from dp_lessons.gpus.simulator_errors import hide_own_frames
 from dp_lessons.gpus.torch_versions import NCCL_NAMES
 from dp_lessons.render.wording import listing
 from . import kernels

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from dp_lessons.gpus.errors import hide_own_frames
 from dp_lessons.gpus.machine import CPU, machines, thread
 from dp_lessons.gpus.patcher import Patches
+from dp_lessons.gpus.simulator_errors import hide_own_frames
 from dp_lessons.gpus.tags import gpu_of, tensors_in
 from dp_lessons.gpus.torch_versions import HAS_NCCL2, off_device_error
 from dp_lessons.introspect.torch_internals import named_operands
@@ -108,9 +108,9 @@ def _kernel(op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
             kind = "cpu" if device == CPU else "cuda"
             raise RuntimeError(f"No backend type associated with device type {kind}")
         name = op._schema.name.removeprefix("c10d::")
-        played = backend == "nccl" and bool(machines)
+        emulates_nccl = backend == "nccl" and bool(machines)
         if name == "recv_any_source_":
-            if played:
+            if emulates_nccl:
                 raise RuntimeError("ProcessGroupNCCL does not support recvAnysource")
             job.checker.takes_any.add(job.checker.rank)
             job.checker.tell({"takes any": True})
@@ -126,12 +126,14 @@ def _kernel(op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
         call = _call(exchange, given, group, backend, device)
         outputs = tensors_in(args[:1])
         work = (
-            _play(exchange, call, group, outputs) if played else _watch(exchange, call, group, real)
+            _emulate_nccl(exchange, call, group, outputs)
+            if emulates_nccl
+            else _watch(exchange, call, group, real)
         )
         # Nothing shows when C++ waits for a call, so its calls are waited for at once.
         if current.method and given.get("async_op", True):
             current.method.work = work
-        elif played:
+        elif emulates_nccl:
             work.wait()
         else:
             job.checker.wait(work.ticket)
@@ -183,7 +185,7 @@ def _call(exchange: Exchange, given: Given, group: Group, backend: str, device: 
     return call
 
 
-def _play(
+def _emulate_nccl(
     exchange: Exchange, call: Collective, group: Group, outputs: list[torch.Tensor]
 ) -> CheckedWork:
     assert job.checker

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from dp_lessons.gpus.errors import hide_own_frames
+from dp_lessons.gpus.simulator_errors import hide_own_frames
 from .checker import Checker, Ticket
 
 

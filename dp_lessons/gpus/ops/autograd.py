@@ -13,11 +13,11 @@ from torch import Tensor
 from torch._C import DisableTorchFunction
 from torch.autograd.function import BackwardCFunction, Function
 
-from dp_lessons.gpus.errors import hide_own_frames
 from dp_lessons.gpus.machine import CPU, device_name, mode_is_on
 from dp_lessons.gpus.ops.counting import allocating_on
 from dp_lessons.gpus.ops.moves import ARRIVES, move
 from dp_lessons.gpus.patcher import Patches
+from dp_lessons.gpus.simulator_errors import hide_own_frames
 from dp_lessons.gpus.tags import gpu_of, place, tag_of
 
 Devices = Sequence[int | None]

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch._C import DisableTorchFunction
 
 from dp_lessons.gpus.hardware import NOMINAL_MEMORY
-from dp_lessons.gpus.ledger import BLOCK, MemoryLedger
 from dp_lessons.gpus.machine import CPU, machines, thread
+from dp_lessons.gpus.memory_ledger import BLOCK, MemoryLedger
 from dp_lessons.gpus.ops.kernel_mode import KernelMode
 from dp_lessons.gpus.tags import TAG, gpu_of, holder, settle, tensors_in
 from dp_lessons.introspect.torch_internals import named_operands

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from dp_lessons.gpus.errors import hide_own_frames
 from dp_lessons.gpus.machine import CPU
 from dp_lessons.gpus.ops import random, rules
 from dp_lessons.gpus.ops.kernel_mode import KernelMode
+from dp_lessons.gpus.simulator_errors import hide_own_frames
 from dp_lessons.gpus.tags import settle, tag_of, tensors_in
 
 

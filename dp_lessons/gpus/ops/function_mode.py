@@ -11,10 +11,10 @@ from torch._ops import HigherOrderOperator
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import _device_constructors
 
-from dp_lessons.gpus.errors import hide_own_frames
 from dp_lessons.gpus.machine import machines
 from dp_lessons.gpus.ops import metadata, moves, operators, sync_batch_norm, tensor_methods
 from dp_lessons.gpus.reentry import with_mode_inside
+from dp_lessons.gpus.simulator_errors import hide_own_frames
 
 Handler = Callable[[Any, Any, dict[str, Any]], Any]
 

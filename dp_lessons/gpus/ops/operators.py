@@ -77,8 +77,10 @@ class Recurrent(Operator):
     """`lstm`, `gru` and the plain RNNs, which compare devices before they start."""
 
     def run_mixed(self, func: Any, args: Any, kwargs: Kwargs, operands: list[Tensor]) -> Any:
-        packed = isinstance(args[3], (list, tuple))
-        data, hidden, parameters = args[0], args[1 + packed], args[2 + packed]
+        if isinstance(args[3], list | tuple):  # a packed sequence, whose batch sizes come second
+            data, _, hidden, parameters = args[:4]
+        else:
+            data, hidden, parameters = args[:3]
         home = gpu_of(data)
         for role, group in (("hidden", hidden), ("parameter", parameters)):
             for index in map(gpu_of, tensors_in([group])):

@@ -161,4 +161,5 @@ def _draw_with(state: Any, host: Any, func: Callable[..., Any], args: Any, kwarg
         return func(*args, **kwargs)
     finally:
         with _unseen():  # dropout in eval mode, for one, draws nothing
-            state._offset += _STEP * (not torch.equal(before, _HostGenerator.get_state(host)))
+            if not torch.equal(before, _HostGenerator.get_state(host)):
+                state._offset += _STEP

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch._C import DisableTorchFunction
 
-from dp_lessons.gpus.errors import not_simulated
 from dp_lessons.gpus.machine import CPU, DEVICES, device_name, thread
 from dp_lessons.gpus.ops import hooks, moves
 from dp_lessons.gpus.ops.moves import PINNED, Kwargs
+from dp_lessons.gpus.simulator_errors import not_simulated
 from dp_lessons.gpus.tags import TAG, gpu_of, holder, settle, tag
 
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dp_lessons.gpus.errors import hide_own_frames
 from dp_lessons.gpus.machine import CPU, checked, thread
 from dp_lessons.gpus.ops.counting import allocating_on
 from dp_lessons.gpus.ops.moves import lend, move
 from dp_lessons.gpus.patcher import Patches
+from dp_lessons.gpus.simulator_errors import hide_own_frames
 from dp_lessons.gpus.tags import gpu_of, place
 
 

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 
 from dp_lessons.gpus.collectives.job import finish_open_calls
-from dp_lessons.gpus.errors import not_simulated
 from dp_lessons.gpus.hardware import NOMINAL_MEMORY, uuid
 from dp_lessons.gpus.machine import Machine, checked, machines, thread
 from dp_lessons.gpus.ops import counting, random
 from dp_lessons.gpus.patcher import Patches
+from dp_lessons.gpus.simulator_errors import not_simulated
 
 _CUDA = torch.device("cuda")
 

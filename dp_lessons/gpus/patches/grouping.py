@@ -1,6 +1,7 @@
-"""Helpers in C++ that sort tensors into groups, and would lose track of their devices."""
+"""Helpers in C++ that group, nest or bucket tensors, and would lose track of their devices."""
 
 from collections.abc import Callable
+from itertools import compress
 from typing import Any
 
 import torch
@@ -24,26 +25,35 @@ def _by_device(original: Callable[..., Any]) -> Callable[..., Any]:
 
     def group(lists: Lists, with_indices: bool) -> dict[Any, Any]:
         with DisableTorchFunction():
-            devices = [gpu_of(first) for first in lists[0] if first is not None] if lists else []
+            # A None in the first list is refused by torch itself, below.
+            gpus = [gpu_of(first) for first in lists[0] if first is not None] if lists else []
             for others in lists[1:]:
-                for other, index in zip(others, devices, strict=False):
-                    found = index if other is None else gpu_of(other)
-                    if found != index and not (found == CPU and other.numel() == 1):  # type: ignore[union-attr]
+                for other, gpu in zip(others, gpus, strict=False):
+                    if other is not None and not _may_join(other, gpu):
                         raise RuntimeError(_MISMATCH)
+        # Torch sees one real device, so each of its groups is split by simulated GPU.
         groups = {}
-        for (real, dtype), (members, indices) in original(lists, True).items():
-            for index in dict.fromkeys(devices[i] for i in indices):
-                kept = [n for n, i in enumerate(indices) if devices[i] == index]
-                groups[real if index == CPU else DEVICES[index], dtype] = (
-                    [[tensors[n] for n in kept] if tensors else [] for tensors in members],
-                    [indices[n] for n in kept] if with_indices else [],
+        for (host_device, dtype), (members, positions) in original(lists, True).items():
+            for gpu in dict.fromkeys(gpus[position] for position in positions):
+                is_here = [gpus[position] == gpu for position in positions]
+                device = host_device if gpu == CPU else DEVICES[gpu]
+                groups[device, dtype] = (
+                    [list(compress(tensors, is_here)) for tensors in members],
+                    list(compress(positions, is_here)) if with_indices else [],
                 )
         return groups
 
     return group
 
 
+def _may_join(tensor: Tensor, gpu: int) -> bool:
+    """An optimizer's `step` is a scalar that may stay on the CPU."""
+    return gpu_of(tensor) == gpu or (gpu_of(tensor) == CPU and tensor.numel() == 1)
+
+
 def _nested(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A nested tensor is on the device of its first item."""
+
     def nested_tensor(items: list[Any], **options: Any) -> Tensor:
         with DisableTorchFunction():
             home = gpu_of(items[0]) if items and isinstance(items[0], Tensor) else CPU
@@ -53,6 +63,8 @@ def _nested(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _from_bucket(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A gradient bucket's tensors are on the device of its parameters."""
+
     def call(bucket: Any) -> Any:
         result = method(bucket)
         with DisableTorchFunction():

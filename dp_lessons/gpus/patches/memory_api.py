@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from dp_lessons.gpus.errors import warn_of_figure
-from dp_lessons.gpus.ledger import POOLS, Account, Tally
 from dp_lessons.gpus.machine import checked
+from dp_lessons.gpus.memory_ledger import POOLS, Account, Tally
 from dp_lessons.gpus.ops.counting import ledger
 from dp_lessons.gpus.patcher import Patches
+from dp_lessons.gpus.simulator_errors import warn_of_figure
 
 # Nothing is cached, so what is reserved is what is allocated, and each block is a segment.
 _SAME_AS = {

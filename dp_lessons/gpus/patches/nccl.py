@@ -16,10 +16,10 @@ import torch.distributed as dist
 from dp_lessons.gpus.collectives import groups, kernels
 from dp_lessons.gpus.collectives.job import job
 from dp_lessons.gpus.collectives.work import finished
-from dp_lessons.gpus.errors import hide_own_frames
 from dp_lessons.gpus.machine import thread
 from dp_lessons.gpus.ops.counting import allocating_on
 from dp_lessons.gpus.patcher import Patches
+from dp_lessons.gpus.simulator_errors import hide_own_frames
 from dp_lessons.gpus.tags import gpu_of, tensors_in
 from dp_lessons.gpus.torch_versions import NCCL_CLASSES, OUTSIDE_SPLIT
 

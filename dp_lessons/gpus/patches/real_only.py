@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensorConverter
 
-from dp_lessons.gpus.errors import not_simulated, refusing, warn_once
 from dp_lessons.gpus.patcher import Patches
+from dp_lessons.gpus.simulator_errors import not_simulated, refusing, warn_once
 
 _SENSORS = ("utilization", "memory_usage", "temperature", "power_draw", "clock_rate")
 # The bindings in torch._C, without their prefix `_cuda_`, by what they are for.

@@ -30,13 +30,6 @@ _LOOK = 0.02  # seconds between looks at the replica that has the turn
 _AT_ONE_SPOT, _OUTSIDE_TORCH, _INSIDE_TORCH = 3, 50, 250
 _STOP_ATTEMPTS = 10
 _SMALL = 32_768  # numbers in a call's weights and inputs; below this, more cores only cost time
-_NATIVE = ctypes.PyDLL(torch._C.__file__)
-
-
-def _native(argument: int, *names: str) -> None:
-    """Call those of these functions that torch's OpenMP and MKL libraries have."""
-    for name in (name for name in names if hasattr(_NATIVE, name)):
-        getattr(_NATIVE, name)(argument)
 
 
 @contextlib.contextmanager
@@ -77,8 +70,7 @@ class _Schedule:
         workers, thread.replicas = list(self.gates), None
         del vars(workers[0])["join"]
         self._small, thread.spread = thread.spread < _SMALL, 0
-        if not self._small:  # the caller's idle threads would spin on the replicas' cores
-            _native(1, "omp_pause_resource_all")
+        threads = torch.get_num_threads()
         self._queue = deque(workers[::-1] if self._overlap else workers)
         try:
             for worker in workers:
@@ -89,13 +81,16 @@ class _Schedule:
         except BaseException:  # an interrupt, which only this thread gets
             self._stop(workers)
             raise
+        finally:
+            if self._small and threads > 1:
+                torch.set_num_threads(threads)  # a replica's setting is also that of new threads
         workers[0].join()
 
     def _work(self, worker: Thread, run: Callable[[], None]) -> None:
         try:
             self.gates[worker].get()
             if self._small and torch.get_num_threads() > 1:
-                _native(1, "omp_set_num_threads", "MKL_Set_Num_Threads_Local")  # this thread's only
+                torch.set_num_threads(1)
             if self._overlap:
                 sys.settrace(self._on_call)
             run()

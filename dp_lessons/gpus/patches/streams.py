@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from dp_lessons.gpus.errors import not_simulated, warn_once
 from dp_lessons.gpus.hardware import MAX_GPUS
 from dp_lessons.gpus.machine import CPU, DEVICES, checked, gpu_named, thread
 from dp_lessons.gpus.patcher import Patches
+from dp_lessons.gpus.simulator_errors import not_simulated, warn_once
 
 _HostStream: Any = torch.Stream
 _HostEvent: Any = torch.Event

@@ -17,13 +17,13 @@ from typing import Any
 
 import torch
 
-from dp_lessons.gpus.errors import UnsupportedTorchError, hide_own_frames
 from dp_lessons.gpus.hardware import Hardware, asked_for
 from dp_lessons.gpus.machine import machines
 from dp_lessons.gpus.ranks.processes import RankProcess, can_fork
 from dp_lessons.gpus.ranks.rank import Rank
 from dp_lessons.gpus.selection import prepare, wants_real
 from dp_lessons.gpus.selftest import exercise_rank
+from dp_lessons.gpus.simulator_errors import UnsupportedTorchError, hide_own_frames
 from dp_lessons.gpus.torch_versions import IS_UNTESTED
 
 _POLL = 0.005
@@ -95,10 +95,16 @@ def _failure(process: RankProcess) -> str | None:
 def _blame(processes: list[RankProcess]) -> RankError:
     """The lowest rank with a fault of its own, rather than one that only lost its peer."""
     failures = {p.rank.number: text for p in processes if (text := _failure(p))}
-    stopped = [p.rank.number for p in processes if p.rank.file("fault").exists()]
+    fault_files = {p.rank.number: p.rank.file("fault") for p in processes}
+    faults = {
+        number: file.read_text("utf-8") for number, file in fault_files.items() if file.exists()
+    }
+    stopped = list(faults)
     number = min(failures, key=lambda n: (n in stopped or bool(_LOST_PEER.search(failures[n])), n))
     message = f"Rank {number} of {len(processes)} {failures[number]}"
-    if number in stopped and "Duplicate GPU" not in message:
+    if (
+        number in stopped and faults[number] != "gpu"
+    ):  # two ranks on one GPU is an error, not a hang
         return RankDeadlock(message, number, stopped)
     finished = [p.rank.number for p in processes if p.rank.file("result").exists()]
     if finished and _LOST_PEER.search(failures[number]):

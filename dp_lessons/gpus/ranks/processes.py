@@ -17,6 +17,7 @@ import torch
 from dp_lessons.gpus.ranks import rank as rank_code
 from dp_lessons.gpus.ranks.rank import Rank
 from dp_lessons.gpus.selection import real_gpu_count
+from dp_lessons.process_tree import kill_tree
 
 
 def can_fork() -> bool:
@@ -74,10 +75,7 @@ class RankProcess:
     def kill(self) -> None:
         if self.exit_code() is None:
             with contextlib.suppress(psutil.Error):
-                process = psutil.Process(self.pid)
-                for member in [*process.children(recursive=True), process]:
-                    with contextlib.suppress(psutil.Error):
-                        member.kill()
+                kill_tree(psutil.Process(self.pid))
         if sys.platform != "win32":
             with contextlib.suppress(OSError):
                 os.killpg(self.pid, signal.SIGKILL)

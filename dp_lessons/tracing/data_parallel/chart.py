@@ -9,7 +9,7 @@ from typing import Literal
 
 from dp_lessons.introspect.values import Value
 from dp_lessons.render.wording import count
-from .records import STAGES, Argument, CallRecord, Holding, Member, Stage, Write
+from .call_records import STAGES, Argument, CallRecord, Holding, Member, Stage, Write
 
 MOST_ROWS = 5  # in one stage
 Tone = Literal["own", "shared", "absent", "fault", "raised"]
@@ -136,7 +136,7 @@ def _marked(trace: CallRecord, stage: Stage, row: Row) -> Row:
 
 def _select(rows: list[Row], stage: Stage) -> tuple[list[Row], str]:
     """Keep the first row for context, then the faulty ones, then others while there is room."""
-    room = MOST_ROWS - 2 * (stage in ("apply", "gather"))
+    room = MOST_ROWS - 2 if stage in ("apply", "gather") else MOST_ROWS
     room = max(room, min(MOST_ROWS, sum(row.faulty for row in rows[1:]) + 1))
     ranked = sorted(range(len(rows)), key=lambda index: (index > 0, not rows[index].faulty))
     hidden = [rows[index] for index in ranked[room:]]

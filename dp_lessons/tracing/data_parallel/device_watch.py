@@ -16,7 +16,7 @@ _IN_PLACE = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", 
 
 
 @dataclass
-class Origin:
+class StrayOrigin:
     """The first of a chain of tensors that were away from the replica's device."""
 
     tensor: torch.Tensor
@@ -31,7 +31,7 @@ class Clash:
 
     replica: int
     home: torch.device
-    origin: Origin
+    origin: StrayOrigin
     site: Site | None
     error: Exception
     place: Place | None  # where the module or its arguments hold the origin
@@ -55,7 +55,7 @@ class DeviceWatch(TorchFunctionMode):
         super().__init__()
         self.replica, self.home, self.places = replica, home, places
         self.clashes: list[Clash] = []
-        self._away: dict[int, tuple[torch.Tensor, Origin]] = {}
+        self._away: dict[int, tuple[torch.Tensor, StrayOrigin]] = {}
         self._blamed: set[int] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -94,16 +94,16 @@ class DeviceWatch(TorchFunctionMode):
                 Clash(self.replica, self.home, origin, site, error, place, link, wants_cpu)
             )
 
-    def _origin(self, tensor: torch.Tensor) -> Origin:
-        return self._away[id(tensor)][1] if id(tensor) in self._away else Origin(tensor)
+    def _origin(self, tensor: torch.Tensor) -> StrayOrigin:
+        return self._away[id(tensor)][1] if id(tensor) in self._away else StrayOrigin(tensor)
 
-    def _origin_of_result(self, result: torch.Tensor, args: Any, kwargs: Any) -> Origin:
+    def _origin_of_result(self, result: torch.Tensor, args: Any, kwargs: Any) -> StrayOrigin:
         operands = list(tensors_in((args, kwargs)))
         beside = [self._origin(tensor) for tensor in operands if tensor.device == result.device]
         if beside:
             return next((origin for origin in beside if origin.site is None), beside[0])
         moved = any(tensor.device == self.home for tensor in operands)
-        return Origin(result, current_site(), (*args, *kwargs.values()), moved)
+        return StrayOrigin(result, current_site(), (*args, *kwargs.values()), moved)
 
 
 def on_device(device: torch.device, value: Any) -> Any:

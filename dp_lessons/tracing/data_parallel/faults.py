@@ -8,10 +8,10 @@ from dp_lessons.introspect.places import Place, walk
 from dp_lessons.introspect.snapshots import is_keyed_by_device, shared_changes
 from dp_lessons.introspect.values import argument_leaves, has_numbers, identical
 from dp_lessons.render.wording import count
+from .call_records import Argument, Fault, Write
 from .device_watch import Clash
 from .observer import Call
 from .outputs import aligned, problem
-from .records import Argument, Fault, Write
 
 _GATHER = {
     "structure": "The replicas returned different structures for {path}, so they cannot be joined.",

@@ -17,7 +17,7 @@ from dp_lessons.introspect.snapshots import (
 )
 from dp_lessons.introspect.source_lines import call_model
 from dp_lessons.introspect.values import UNSET
-from .records import Stage
+from .call_records import Stage
 
 Around = Callable[[int], AbstractContextManager[Any]]
 

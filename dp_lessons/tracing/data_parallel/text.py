@@ -1,8 +1,8 @@
 """A trace as a table of text, one column a GPU."""
 
 from dp_lessons.render.wording import clip
+from .call_records import CallRecord
 from .chart import Box, chart
-from .records import CallRecord
 
 
 def as_text(trace: CallRecord) -> str:

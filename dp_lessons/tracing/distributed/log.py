@@ -1,8 +1,8 @@
-"""A rank's log: one JSON object on each line, so that it can be read without being held."""
+"""A rank's log: a stream of records, so that it can be read without being held."""
 
-import base64
+import contextlib
 import json
-import marshal
+import pickle
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +12,10 @@ from typing import Any
 Event = dict[str, Any]
 
 
-def packed(weights: dict[str, Any]) -> str:
-    """A step's "weights", for its line. JSON is slow to write and read so many floats."""
-    return base64.b64encode(marshal.dumps(weights)).decode()
+def as_record(event: Event) -> bytes:
+    """The event is JSON, which makes it plain data. JSON is too slow for a step's many weights."""
+    weights = event.pop("weights", None)
+    return pickle.dumps((event["event"], json.dumps(event), pickle.dumps(weights)))
 
 
 @dataclass(frozen=True)
@@ -24,18 +25,20 @@ class RankLog:
 
     @property
     def path(self) -> Path:
-        return self.folder / f"{self.rank}.jsonl"
+        return self.folder / f"{self.rank}.log"
 
     def events(self, *kinds: str) -> Iterator[Event]:
-        starts = tuple(f'{{"event": "{kind}"' for kind in kinds) or "{"
-        if self.path.exists():
-            with self.path.open(encoding="utf-8") as lines:
-                for line in lines:
-                    if line.startswith(starts) and line.endswith("\n"):  # a kill may cut the last
-                        event = json.loads(line)
-                        if event["event"] == "step":
-                            event["weights"] = marshal.loads(base64.b64decode(event["weights"]))
-                        yield event
+        if not self.path.exists():
+            return
+        # A kill may cut the last record short.
+        with self.path.open("rb") as file, contextlib.suppress(EOFError, pickle.UnpicklingError):
+            while True:
+                kind, text, weights = pickle.load(file)
+                if kind in kinds or not kinds:
+                    event = json.loads(text)
+                    if kind == "step":
+                        event["weights"] = pickle.loads(weights)
+                    yield event
 
     def first(self, *kinds: str) -> Event | None:
         return next(self.events(*kinds), None)

@@ -5,10 +5,10 @@ import errno
 from collections.abc import Callable
 
 from autograder.sandbox.jobs import Job
-from autograder.sandbox.linux.broker.files import FileCalls
-from autograder.sandbox.linux.broker.processes import ProcessCalls
+from autograder.sandbox.linux.broker.file_calls import FileCalls
+from autograder.sandbox.linux.broker.process_calls import ProcessCalls
 from autograder.sandbox.linux.broker.request import Request
-from autograder.sandbox.linux.broker.sockets import SocketCalls
+from autograder.sandbox.linux.broker.socket_calls import SocketCalls
 from autograder.sandbox.scratch import Scratch
 
 # Returns the call's result, or None to let the kernel go on. An OSError makes the call fail.

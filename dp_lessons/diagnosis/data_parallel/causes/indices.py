@@ -51,8 +51,10 @@ def _picks_rows(
     if len(step.operands) < 2 or not step.operands[0].dim():
         return None
     at = {"embedding": 0, "embedding_bag": min(2, len(step.operands) - 1)}.get(name, 1)
-    index, source, table = step.operands[at], step.sources[at], step.operands[at == 0]
-    axis = along[0] % table.dim() if along else step.indexed_axis if name in _BY_ROW else None
+    index, source, table = step.operands[at], step.sources[at], step.operands[1 if at == 0 else 0]
+    axis = step.indexed_axis if name in _BY_ROW else None
+    if along:
+        axis = along[0] % table.dim()
     if axis != subject.dim or index.dtype not in (torch.int64, torch.int32):
         return None
     while id(index) not in split and source and source.name.strip("_") in _CARRYING:

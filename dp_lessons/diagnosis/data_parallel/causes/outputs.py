@@ -107,8 +107,10 @@ def _refused(path: str, parts: list[Any] | None, error: Exception, dim: int) -> 
         return None  # why the shapes differ is a finding of its own
     if trouble == "cpu":
         return finding("cpu-output", path, f"`{path}` is on the CPU, and {raised}.")
-    what = f"The replicas return {shapes(parts)} for" if parts else "For the container of"
-    return finding("ungatherable-output", path, f"{what} `{path}`, {'and ' * bool(parts)}{raised}.")
+    evidence = f"For the container of `{path}`, {raised}."
+    if parts:
+        evidence = f"The replicas return {shapes(parts)} for `{path}`, and {raised}."
+    return finding("ungatherable-output", path, evidence)
 
 
 def _misjoined(path: str, matched: Match, reference: Run, run: ParallelRun) -> Finding | None:

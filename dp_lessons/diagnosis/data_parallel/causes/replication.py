@@ -25,7 +25,9 @@ def confirmed(experiments: Experiments, run: ParallelRun) -> Iterator[Finding]:
         if broken.behaves_like(run):
             continue
         proven, errors = True, broken.call.errors
-        site = at if isinstance(at, Site) else error_site(errors[min(errors)]) if errors else None
+        site = error_site(errors[min(errors)]) if errors else None
+        if isinstance(at, Site):
+            site = at
         effect = symptom(experiments.reference(repairs), broken)
         for where, cause, defined in _causes(experiments, kind, path, broken):
             yield finding(kind, where, f"{cause} {effect}", defined or site)

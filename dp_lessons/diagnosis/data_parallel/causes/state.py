@@ -154,8 +154,10 @@ class StateComparison:
         owner = path.rpartition(".")[0]
         if owner in self.reference.probes[0].normalised and path not in self.reference.assigned_at:
             return  # covered by the note on batch statistics
-        if close(after, change.after) or _is_noise(after, change.after):
-            self.experiments.harmless.update([path] * _is_noise(after, change.after))
+        if _is_noise(after, change.after):
+            self.experiments.harmless.add(path)
+            return
+        if close(after, change.after):
             return
         evidence = (
             f"One call takes `{path}` from {shown(change.before)} to {shown(change.after)} on one "

@@ -31,7 +31,8 @@ class FixedRandom(DispatchMode):
         self.draws += 1
         if self.draws > MOST_DRAWS or not _fix(name, given, result):
             has_rate = any(word in name for word in ("attention", "rnn", "lstm", "gru"))
-            self.free_draws += bool(given.get("dropout_p") or given.get("dropout") or not has_rate)
+            if given.get("dropout_p") or given.get("dropout") or not has_rate:
+                self.free_draws += 1
         return result
 
 

@@ -85,6 +85,10 @@ class ParallelRun(Run):
         return CRASHED if self.error else sum(found.distance for found in self.matches.values())
 
     @property
+    def fits(self) -> bool:
+        return self.misfit == Misfit(distance=0, full_size=0)
+
+    @property
     def misfit(self) -> Misfit:
         arrays = (
             m for m in self.matches.values() if m.rebuilt is not None and m.rebuilt.numel() > 1

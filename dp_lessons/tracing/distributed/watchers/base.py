@@ -1,7 +1,6 @@
 """What the watchers of one rank share: the log, a few counters, and a view of calls to torch."""
 
 import functools
-import json
 import os
 import threading
 from collections import Counter
@@ -12,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from dp_lessons.gpus.patcher import Patches
 from dp_lessons.introspect.source_lines import script_stack
-from ..log import RankLog
+from ..log import RankLog, as_record
 
 Line = tuple[str, int]
 AfterCall = Callable[[str, tuple[Any, ...], dict[str, Any], Any], None]
@@ -35,7 +34,7 @@ class RankWatch(TorchFunctionMode):
         self.in_step = False  # of an optimizer
         self.since_step: dict[str, Any] = {}  # goes into the next step's event
         self.every_call: AfterCall | None = None
-        self._file = log.path.open("a", buffering=1, encoding="utf-8")
+        self._file = log.path.open("ab", buffering=0)
         self.written, self._lock = 0, threading.RLock()
         self._wanted: list[tuple[Callable[[str], bool], AfterCall]] = []
         self._known: dict[Any, tuple[str, list[AfterCall]]] = {}
@@ -49,7 +48,7 @@ class RankWatch(TorchFunctionMode):
         if self.is_on:
             with self._lock:
                 head = {"event": event, "rank": self.rank, "n": self.written, "at": at}
-                self._file.write(json.dumps(head | fields) + "\n")
+                self._file.write(as_record(head | fields))
                 self.written += 1
 
     def after(self, names: Callable[[str], bool], handler: AfterCall) -> None:

@@ -15,7 +15,6 @@ from torch.optim.optimizer import (
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dp_lessons.introspect.torch_internals import TOTAL_NORM, modes_off
-from ..log import packed
 from ..sketches import Sketch, sketch
 from .base import Line, RankWatch, here
 from .models import Models
@@ -123,7 +122,7 @@ class Steps:
             scheduled=known.scheduled,
             loaded=known.loaded,
             settings=settings,
-            weights=packed(entries),
+            weights=entries,
             shared_calls=watch.shared_calls,
             shares_out_data=self.models.shares_out_data(),
             **noted,

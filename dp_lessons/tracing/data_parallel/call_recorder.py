@@ -12,12 +12,12 @@ from dp_lessons.introspect.snapshots import shared_changes
 from dp_lessons.introspect.source_lines import error_site
 from dp_lessons.introspect.values import UNSET, Value, argument_leaves, describe, length, tensors_in
 from dp_lessons.render.wording import clip
+from .call_records import Argument, Holding, Member, Output, Raised, Write
+from .call_trace import Trace
 from .device_watch import DeviceWatch
 from .faults import find_marks
 from .observer import Call
 from .outputs import aligned
-from .records import Argument, Holding, Member, Output, Raised, Write
-from .result import Trace
 
 
 def trace(wrapped: nn.DataParallel, /, *args: Any, **kwargs: Any) -> Trace:

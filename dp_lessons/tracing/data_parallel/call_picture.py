@@ -27,8 +27,8 @@ from dp_lessons.render.style import (
     TITLE,
 )
 from dp_lessons.render.wording import clip
+from .call_records import CallRecord
 from .chart import Band, Box, Chart, Row, chart
-from .records import CallRecord
 
 # Fill, outline and text for each tone of cell.
 TONES = {
@@ -194,7 +194,7 @@ class _Drawing:
         faulty, room = cell.tone == "fault", self.span - 26
         font = BOLD_CODE if faulty else CODE
         lines = font.wrap(f"✘ {cell.text}" if faulty else cell.text, room, 4)
-        needed = 16 * (len(lines) + bool(cell.detail))
+        needed = 16 * (len(lines) + 1 if cell.detail else len(lines))
         height = max(least, needed + 8)
         self.outline(cell, self.left + 5, self.span - 10, height)
         y, centre = self.y + (height - needed) / 2 + 8, self.left + self.span / 2

@@ -11,7 +11,7 @@ from dp_lessons.render import style
 from dp_lessons.render.canvas import Canvas
 from dp_lessons.render.style import FAINT, INK, MARGIN, SMALL
 from dp_lessons.render.wording import amount
-from .records import KINDS, MemoryRecord
+from .memory_records import KINDS, MemoryRecord
 
 _WIDTH, _LEFT = 720, 132
 _SPAN = _WIDTH - MARGIN - _LEFT
@@ -24,7 +24,8 @@ def draw(record: MemoryRecord) -> Figure:
     shown = [gpu for gpu, peak in enumerate(peaks) if peak] or [0]
     canvas.text(MARGIN, 24, "Memory on each GPU, over time", style.TITLE, INK)
     _legend(canvas, 52)
-    top, height = 74.0, 130 if len(shown) <= 2 else 84 if len(shown) <= 4 else 56
+    top = 74.0
+    height = {1: 130, 2: 130, 3: 84, 4: 84}.get(len(shown), 56)  # of each GPU's panel
     for gpu in shown:
         canvas.text(MARGIN, top + 10, f"cuda:{gpu}", style.HEADING, INK)
         canvas.text(MARGIN, top + 28, f"peak {amount(peaks[gpu])}", SMALL, INK)

@@ -8,6 +8,8 @@ from pathlib import Path
 from dp_lessons.errors import WorkspaceError
 from dp_lessons.exercises import Lesson, notebook_folder
 from dp_lessons.exercises.progress import STATE_FOLDER, notebooks_folder, record
+from dp_lessons.exercises.verdict import Status
+from dp_lessons.layout import is_lesson_called
 from dp_lessons.lessons import all_lessons
 
 DEFAULT_FOLDER = Path("work")
@@ -78,10 +80,8 @@ def find_notebook(name: str, folder: Path | None = None, renamed: bool = False) 
         return folder / path
     if path.suffix == ".ipynb" and folder is None and (path.is_file() or path.name != name):
         return path
-    wanted = path.stem.lower().replace("-", "_")
     for lesson in all_lessons():
-        number, _, stem = lesson.name.partition("_")
-        if wanted in (lesson.name, stem) or wanted.zfill(2) == number:
+        if is_lesson_called(lesson.name, path.stem):
             own = (place := find_folder(folder)) / f"{lesson.name}.ipynb"
             if own.exists() or not renamed:
                 return own
@@ -112,5 +112,5 @@ def reset(notebook: Path) -> Path | None:
         kept = notebook.rename(next(name for name in names if not name.exists()))
     notebook.write_bytes(fresh)
     for exercise in lesson.exercises:
-        record(exercise.id, "not_attempted", folder)
+        record(exercise.id, Status.NOT_ATTEMPTED, folder)
     return kept

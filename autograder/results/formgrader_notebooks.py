@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from autograder.catalogue import LessonInfo, exercise_of, role
-from autograder.intake.cells import CodeCell
+from autograder.intake.cells import CellRole, CodeCell
 from autograder.marking.marks import Marked
-from autograder.store.records import Work
+from autograder.status import MarkStatus
+from autograder.store.facts import Work
 
 _MAX_OWN_CELLS = 200
 
@@ -37,7 +38,7 @@ def notebook_for_formgrader(
             cell["source"], cell["outputs"] = result.answer, _printed(result.output)
             cells.append(released[at - 1])
         cells.append(cell)
-    own_cells = [cell for cell in code if cell.role == "own"]
+    own_cells = [cell for cell in code if cell.role == CellRole.OWN]
     if own_cells:
         cells.append(_cell("markdown", "## The student's own cells", "own"))
     for own in own_cells[:_MAX_OWN_CELLS]:
@@ -73,6 +74,6 @@ def _printed(text: str) -> list[dict[str, Any]]:
 def _verdict(result: Marked) -> list[dict[str, Any]]:
     mark = result.mark
     lines = [result.detail or mark.feedback, *mark.notes]
-    if mark.status == "passed":
+    if mark.status == MarkStatus.PASSED:
         return _printed("\n".join(lines))
     return [{"output_type": "error", "ename": mark.status, "evalue": "", "traceback": lines}]

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from dp_lessons.render.pictured import Pictured
 from dp_lessons.render.wording import amount
-from .records import MemoryRecord
+from .memory_records import MemoryRecord
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -22,6 +22,6 @@ class MemoryTrace(MemoryRecord, Pictured):
         )
 
     def figure(self) -> "Figure":
-        from .picture import draw
+        from .memory_picture import draw
 
         return draw(self)

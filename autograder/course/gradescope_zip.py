@@ -14,7 +14,7 @@ from dp_lessons.lessons import all_lessons, checks_path
 _REQUIRED = (
     *("torch", "numpy", "matplotlib", "ipython", "cloudpickle"),
     *("psutil", "jinja2", "tqdm", "filelock", "beautifulsoup4", "markdown-it-py"),
-    *("pydantic", "tzdata"),
+    *("pydantic", "pyjson5", "tzdata"),
 )
 
 _SETUP = """\

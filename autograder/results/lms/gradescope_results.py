@@ -3,7 +3,8 @@
 from typing import Any
 
 from autograder.results.compute import Results
-from autograder.store.records import number
+from autograder.status import MarkStatus
+from autograder.store.facts import number
 
 _FORMATS = {"output_format": "text", "test_output_format": "text", "stdout_visibility": "hidden"}
 
@@ -24,7 +25,7 @@ def as_gradescope(results: Results) -> dict[str, Any]:
                 "name": name,
                 "score": round(score.points * weight, 4),
                 "max_score": score.exercise.points * weight,
-                "status": "passed" if score.status == "passed" else "failed",
+                "status": "passed" if score.status == MarkStatus.PASSED else "failed",
                 "output": "\n".join(score.remarks),
                 "visibility": "visible",
             }
@@ -48,7 +49,7 @@ def as_gradescope(results: Results) -> dict[str, Any]:
                 lesson.timing or "Gradescope gave no hand-in time, so there is no penalty."
             )
     scored = {"tests": tests} if tests else {"score": 0}
-    return {"output": "\n".join(notes + sheet.student.told), **_FORMATS, **scored}
+    return {"output": "\n".join(notes + sheet.student.feedback_notes), **_FORMATS, **scored}
 
 
 def refusal(cause: str) -> dict[str, Any]:

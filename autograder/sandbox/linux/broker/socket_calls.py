@@ -12,7 +12,7 @@ import socket
 import struct
 from dataclasses import dataclass
 
-from autograder.sandbox.linux.broker.files import pinned_inside
+from autograder.sandbox.linux.broker.file_calls import pinned_inside
 from autograder.sandbox.linux.broker.request import Request, failure
 from autograder.sandbox.scratch import Scratch
 

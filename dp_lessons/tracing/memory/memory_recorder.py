@@ -5,6 +5,7 @@ The figures are `torch.cuda`'s, so real and simulated GPUs are watched alike.
 
 import contextlib
 import gc
+import math
 import sys
 import threading
 import weakref
@@ -12,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules import module as modules
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -26,10 +27,11 @@ from dp_lessons.introspect.torch_internals import (
     in_backward,
     inner_tensors,
     own_weights,
-    tree_leaves,
+    storage_id,
 )
-from .records import KINDS, MemoryReading
-from .result import MemoryTrace
+from dp_lessons.introspect.values import tensors_in
+from .memory_records import KINDS, MemoryReading
+from .memory_trace import MemoryTrace
 
 _ROUNDING = 512  # of CUDA's allocator
 
@@ -77,9 +79,9 @@ class _MemoryRecorder:
 
     def after_forward(self, module: nn.Module, args: Any, output: Any) -> None:
         self.read("forward")
-        for leaf in tree_leaves(output):
-            if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
-                leaf.register_hook(lambda gradient: self.read("backward"))
+        for tensor in tensors_in(output):
+            if tensor.grad_fn is not None:
+                tensor.register_hook(lambda gradient: self.read("backward"))
 
     def around_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         self._optimizers.add(optimizer)
@@ -112,16 +114,19 @@ class _MemoryRecorder:
                 value
                 for optimizer in self._optimizers
                 for state in getattr(optimizer, "optim", optimizer).state.values()  # ZeRO's own
-                for value in tree_leaves(state)
+                for value in tensors_in(state)
             ),
         }
         held, seen = [dict.fromkeys(KINDS, 0) for _ in self._gpus], set()
         for kind, values in groups.items():
             for tensor in (inner for value in values for inner in inner_tensors(value)):
-                storage = tensor.untyped_storage() if tensor.is_cuda else None
-                if storage is not None and storage._cdata not in seen and is_counted(storage):
-                    seen.add(storage._cdata)
-                    held[tensor.get_device()][kind] += -(-storage.nbytes() // _ROUNDING) * _ROUNDING
+                if not tensor.is_cuda:
+                    continue
+                storage = tensor.untyped_storage()
+                if storage_id(storage) not in seen and is_counted(storage):
+                    seen.add(storage_id(storage))
+                    blocks = math.ceil(storage.nbytes() / _ROUNDING)
+                    held[tensor.get_device()][kind] += blocks * _ROUNDING
         return held
 
 

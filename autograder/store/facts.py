@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from autograder.catalogue import LessonInfo
+from autograder.status import MarkStatus
 
 Table = list[list[str]]
 
@@ -39,7 +40,7 @@ class Person:
 class Mark:
     """The autograder's finding on one exercise. All but `attention` may be shown to the student."""
 
-    status: str
+    status: MarkStatus
     feedback: str = ""
     notes: list[str] = field(default_factory=list)
     mistake: str = ""
@@ -51,7 +52,9 @@ class Mark:
     @classmethod
     def our_fault(cls, cause: str) -> "Mark":
         apology = "The grader failed on this exercise. That is our fault, and not a mark."
-        return cls("grader_error", apology, attention=f"A fault of the grader's own: {cause}")
+        return cls(
+            MarkStatus.GRADER_ERROR, apology, attention=f"A fault of the grader's own: {cause}"
+        )
 
 
 @dataclass(frozen=True)
@@ -90,12 +93,12 @@ class Work:
 
     @classmethod
     def missing(cls, lesson: LessonInfo) -> "Work":
-        mark = Mark("missing", "No notebook for this lesson was handed in.")
+        mark = Mark(MarkStatus.MISSING, "No notebook for this lesson was handed in.")
         return cls({exercise.id: mark for exercise in lesson.exercises})
 
     @property
     def attempted(self) -> bool:
-        empty = ("not_attempted", "missing", "unreadable")
+        empty = (MarkStatus.NOT_ATTEMPTED, MarkStatus.MISSING, MarkStatus.UNREADABLE)
         return any(mark.status not in empty for mark in self.marks.values())
 
     @property
@@ -140,7 +143,7 @@ class Student:
         return safe if safe == self.key else f"{safe}-{digest(self.key)[:8]}".lstrip("-")
 
     @property
-    def told(self) -> list[str]:
+    def feedback_notes(self) -> list[str]:
         """What their feedback says about the files that they handed in last."""
         latest = [notice for notice in self.notices if notice.delivery == self.last_delivery]
         return [notice.text for notice in latest if notice.tell_student]
@@ -154,6 +157,7 @@ class Assignment:
     lms: Lms
     lessons: list[str]
     is_named: bool = False  # the instructor said which lessons it is for
+    guessed: list[str] = field(default_factory=list)  # lessons that count only by our guess
     uploads: list[str] = field(default_factory=list)  # of Canvas: each as "number lesson"
     participants: dict[str, str] = field(default_factory=dict)  # Moodle's numbers, by student
     worksheet: Table = field(default_factory=list)

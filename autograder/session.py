@@ -20,10 +20,10 @@ from autograder.results.publishing import Publication, publish, published_by_an_
 from autograder.sandbox.host import Sandbox
 from autograder.store import backup
 from autograder.store.cache import Cache
+from autograder.store.facts import Student, Term
 from autograder.store.folder import Folder
 from autograder.store.gradebook import Gradebook
 from autograder.store.published import Published
-from autograder.store.records import Student, Term
 from autograder.store.upgrade import OldPublication
 
 

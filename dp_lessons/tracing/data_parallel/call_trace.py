@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from dp_lessons.render.pictured import Pictured
-from .records import CallRecord
+from .call_records import CallRecord
 from .text import as_text
 
 if TYPE_CHECKING:
@@ -25,6 +25,6 @@ class Trace(CallRecord, Pictured):
         return as_text(self)
 
     def figure(self) -> "Figure":
-        from .picture import draw
+        from .call_picture import draw
 
         return draw(self)
