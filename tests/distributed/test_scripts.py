@@ -13,6 +13,7 @@ from dp_lessons.tracing.distributed.replicas import compared_steps
 SCRIPTS = Path(__file__).with_name("scripts")
 # Each rank holds its own shard, stage or model, so there are no weights to compare.
 NO_WEIGHT_HAS_A_COPY = {
+    "distributed_checkpoint_round_trip",
     "ensemble_in_subgroups",
     "fsdp1_with_own_clipping",
     "fully_shard_mixed_precision",

@@ -23,6 +23,7 @@ def python(code, **environment):
 
 
 @pytest.mark.parametrize("first", ["torch", "dp_lessons.gpus"])
+@pytest.mark.slow
 def test_a_child_sees_the_gpus_and_their_limit(first):
     code = f"import {first}, torch; print(torch.ones(1).cuda(2).device, torch.cuda.mem_get_info())"
     with simulated_gpus(3, memory=4096):

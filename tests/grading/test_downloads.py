@@ -93,6 +93,7 @@ def test_a_canvas_download_that_could_be_either_assignment_is_refused(term):
     assert points(week(term, lms, FIRST, [], "--lesson", "01"), SECOND) == [3, 3, 3]
 
 
+@pytest.mark.slow
 def test_unchanged_work_keeps_its_time_and_changed_work_does_not(term):
     lms = Moodle(CLASS, [FIRST])
     with_helper = Book(*FIRST.exercises[:2], lesson=FIRST).before(FIRST.exercises[0], "import mine")

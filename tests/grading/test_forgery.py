@@ -202,6 +202,7 @@ def out(grade, tmp_path_factory):
 
 
 @pytest.mark.parametrize("student", [*FORGERIES, *WITH_FILES])
+@pytest.mark.slow
 def test_a_forgery_is_out_of_the_totals_and_the_upload(out, student):
     (total,) = (row for row in table(out / "totals.csv") if row["student"] == student)
     assert (total["score"], total["pending"]) == ("0", str(LESSON.points))
@@ -210,6 +211,7 @@ def test_a_forgery_is_out_of_the_totals_and_the_upload(out, student):
     assert student not in (out / "upload" / "canvas.csv").read_text()
 
 
+@pytest.mark.slow
 def test_the_report_shows_the_line_and_an_honest_notebook_counts(out):
     report = (out / "report.html").read_text()
     assert f"helper.py {rules.INTERNALS}: import sys;k=sys.modules[" in report

@@ -89,6 +89,7 @@ def test_a_missing_package_is_no_zero_until_a_person_accepts_it(term):
     assert term.upload("canvas.csv")[2][5] == "0"
 
 
+@pytest.mark.slow
 def test_a_passed_limit_is_reported_as_one_and_to_the_instructor(grade, tmp_path):
     source = f"hoard = torch.ones(2**28)\n__import__('time').sleep(5)\n{right(FIRST)}"
     files = {"ada/w.ipynb": without_demonstrations(Book().answer(FIRST, source))}
@@ -100,6 +101,7 @@ def test_a_passed_limit_is_reported_as_one_and_to_the_instructor(grade, tmp_path
     assert [rows[name, FIRST.id]["status"] for name in ("ada", "bob")] == ["over_limit", "passed"]
 
 
+@pytest.mark.slow
 def test_an_answer_that_needs_a_demonstration_in_any_way_passes(grade, tmp_path):
     book = Book().answer(FIRST, f"{right(FIRST)}\nif len(In) < 7:\n    {FIRST.answer} = None")
     grade(write(tmp_path / "in", {"ada/w.ipynb": book}), tmp_path / "out")

@@ -48,6 +48,7 @@ def submitted(book=SIX, **times):
     return files | {f"submitted/{n}/02/timestamp.txt": time for n, time in times.items() if time}
 
 
+@pytest.mark.slow
 def test_days_begun_are_counted_across_the_change_of_clocks(term, rules):
     rules(DUE + "extensions = { extended = 2027-03-29T12:00:00 }")
     times = {
@@ -75,6 +76,7 @@ def test_days_begun_are_counted_across_the_change_of_clocks(term, rules):
         assert extended.total_seconds_late == 1
 
 
+@pytest.mark.slow
 def test_new_rules_run_no_code_keep_manual_marks_and_list_what_they_lower(term, rules):
     term.grade(submitted(late="2027-03-28 12:00:00 UTC"))
     mark_by_hand(term.out, "late", BUFFERS, BUFFERS.exercises[3], 2, "Half right.")
@@ -182,6 +184,7 @@ def test_moodles_worksheet_gives_the_time_in_any_language(term, rules):
         ("soon", None),
     ],
 )
+@pytest.mark.slow
 def test_a_time_is_read_only_if_it_is_certain(written, hour):
     found = read_time(written, ZoneInfo("Europe/Berlin"))
     assert (found and found.astimezone(UTC).hour) == hour

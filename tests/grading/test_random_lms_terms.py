@@ -174,6 +174,7 @@ class RandomTerm:
 
 @each_seed(8)
 @pytest.mark.parametrize("system", [Canvas, Moodle])
+@pytest.mark.slow
 def test_the_lms_holds_what_the_report_shows_and_every_fall_is_listed(
     term, monkeypatch, system, seed
 ):

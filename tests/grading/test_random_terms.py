@@ -2,6 +2,7 @@
 
 import random
 import re
+from collections import defaultdict
 
 import pytest
 
@@ -37,24 +38,38 @@ def random_batch(dice):
     return files, solved, named
 
 
+def hand_in(history, count, folder):
+    """Work that came from this folder before does not displace later work from another folder."""
+    if history and history[-1][0] == count:
+        history.pop()
+    elif history and history[-1][1] != folder and (count, folder) in history:
+        return
+    history.append((count, folder))
+
+
 @each_seed(12)
 @pytest.mark.slow
 def test_no_student_is_lost_and_no_mark_goes_down_unlisted(term, seed):
     dice = random.Random(seed)
-    points, seen, graded = {}, set(), 0
+    points, histories, seen, graded = {}, defaultdict(list), set(), 0
+    due = ""
     for _ in range(10):
         files, solved, named = random_batch(dice)
         flags = ("--lesson", named) if named else ()
-        term.grade(files, *flags, folder=dice.choice(["in", "late"]), status=None)
+        folder = dice.choice(["in", "late"])
+        term.grade(files, *flags, folder=folder, status=None)
         if term.refused:
             assert "so nothing was graded" in term.said and named
             continue
         graded += 1
-        before, seen = dict(points), seen | set(solved)
+        # Work on a lesson that does not count yet has no mark that could fall.
+        before, was_due, seen = dict(points), due, seen | set(solved)
         for student, lessons in solved.items():
             for name, count in lessons.items():
                 if count and named in (None, name):
-                    points[student, name] = worth(count, COURSE[name])
+                    history = histories[student, name]
+                    hand_in(history, count, folder)
+                    points[student, name] = worth(history[-1][0], COURSE[name])
 
         assert set(term.totals()) == seen
         due = re.search(r"Lessons: ([^.]*)\.", term.said)[1]
@@ -64,7 +79,9 @@ def test_no_student_is_lost_and_no_mark_goes_down_unlisted(term, seed):
             elif any(lesson == name for _, lesson in points):
                 assert f"{name} does not count" in term.said
         lowered = {
-            student for (student, name), old in before.items() if points[student, name] < old
+            student
+            for (student, name), old in before.items()
+            if name[:2] in was_due and points[student, name] < old
         }
         assert set(re.findall(r"Lowered for (\w+):", term.said)) == lowered
         listed = term.page().partition("Marks that went down")[2].partition("</ul>")[0]

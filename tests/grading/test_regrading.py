@@ -62,6 +62,7 @@ def test_nbgrader_reads_the_scores(grade, folders):
         assert not submission.needs_manual_grade
 
 
+@pytest.mark.slow
 def test_only_what_changed_is_run_again(grade, folders, monkeypatch):
     assert [grade(*folders).notebooks_run for _ in range(2)] == [1, 0]
     write(folders[0], {f"ada/{FILE}": both().answer(FIRST, wrong(FIRST))})

@@ -144,6 +144,7 @@ print(sorted(os.listdir("d")), os.stat("d/b").st_mtime, os.stat("h").st_mtime)
     assert (result.error, result.output) == ("", "['b', 'c', 'g'] 5.0 5.0\n")
 
 
+@pytest.mark.slow
 def test_the_broker_moves_and_touches_nothing_outside(confined, tmp_path):
     (gradebook := tmp_path / "gradebook.db").write_text("marks")
     before, name = gradebook.stat(), str(gradebook)
@@ -225,6 +226,7 @@ def test_the_ddp_lessons_are_marked_on_an_old_kernel(old_kernel):
     assert set(found.values()) == {"passed"}
 
 
+@pytest.mark.slow
 def test_no_mark_depends_on_the_confinement(confined):
     assert marks(confined, edited_cells.a_loader_with_a_worker())[FIRST.id] == "passed"
     assert "PermissionError" in error(confined, "socket.socket()")
@@ -238,6 +240,7 @@ def test_an_old_landlock_cannot_empty_a_file(old_kernel, tmp_path):
     assert gradebook.read_text() == "marks"
 
 
+@pytest.mark.slow
 def test_other_processes_cannot_be_signalled_or_changed(confined):
     with subprocess.Popen(["sleep", "60"], start_new_session=True) as bystander:
         pid = bystander.pid
@@ -295,6 +298,7 @@ def test_scratch_space_is_capped(confined, fill):
     assert stop(confined, source) == ("over_limit", "passed the limit of 256 MB of scratch space")
 
 
+@pytest.mark.slow
 def test_memory_holds_no_answer_and_no_earlier_job(confined):
     line = max(right(FIRST).splitlines(), key=lambda text: (text not in FIRST.starter, len(text)))
     run(confined, f"{right(FIRST)}\nsecret = 'an earlier ' 'student'  # an earlier student")
