@@ -37,7 +37,16 @@ def assert_passes(item, source):
     assert verdict.status == "passed", verdict.message
 
 
-@each_exercise
+def references():
+    """Ranks are slow to start, so the quick run has one distributed exercise of each lesson."""
+    for lesson in all_lessons():
+        distributed = [item for item in lesson.exercises if item.kind == "ddp"]
+        for item in (item for item in lesson.exercises if item in CHECKED):
+            marks = pytest.mark.slow if item in distributed[1:] else []
+            yield pytest.param(item, id=item.id, marks=marks)
+
+
+@pytest.mark.parametrize("item", list(references()))
 def test_the_reference_passes(item):
     assert_passes(item, item.reference())
 

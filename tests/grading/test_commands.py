@@ -146,6 +146,7 @@ def test_an_interrupt_stops_the_workers_and_stores_no_verdict(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Gradescope runs Linux")
+@pytest.mark.slow
 def test_the_gradescope_autograder_runs_from_its_zip(tmp_path):
     assert cli.main(["gradescope", "--out", str(tmp_path / "g.zip"), "--lesson", LESSON.slug]) == 0
     with zipfile.ZipFile(tmp_path / "g.zip") as archive:
