@@ -16,8 +16,8 @@ from traitlets.config import PyFileConfigLoader
 
 import dp_lessons
 from autograder.catalogue import LessonInfo, describe_course, load_course
+from autograder.course import master_notebook
 from autograder.course.bundle import build_bundle
-from autograder.course.notebooks import master_notebook
 from autograder.course.own_lessons import installed
 from autograder.errors import GradingError
 from autograder.policy.applying import lessons_set, with_policy

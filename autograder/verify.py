@@ -8,8 +8,8 @@ from pathlib import Path
 
 import nbformat
 
+from autograder.course import master_notebook
 from autograder.course.lesson_cells import learners_cells
-from autograder.course.notebooks import master_notebook
 from autograder.hidden import hidden_cases
 from dp_lessons.exercises import Exercise, Lesson, judging
 from dp_lessons.exercises.running import run_cells

@@ -6,7 +6,7 @@ import sys
 import time
 from datetime import datetime
 
-from autograder.course.notebooks import learner_notebook
+from autograder.course import learner_notebook
 from autograder.course.site import execute
 from dp_lessons.lessons import all_lessons, exercise
 
