@@ -39,7 +39,7 @@ class CanvasExport:
         self._maxima: list[str] = []
         self._students: dict[str, list[str]] = {}
         for row in rows if self.assignments else []:
-            if "pointspossible" in map(plain, row[: min(self._columns.values())]):
+            if "pointspossible" in map(plain, row):
                 self._maxima = row
             elif user := _cell(row, headings.index("id")):
                 self._students[user.removesuffix(".0")] = row

@@ -6,6 +6,7 @@ import openpyxl
 import pytest
 
 from autograder.errors import GradingError
+from autograder.intake.canvas_export import CanvasExport
 from autograder.intake.enrolment import enrol
 from autograder.intake.layout import Handin
 from autograder.intake.roster import Roster, read_roster
@@ -158,3 +159,8 @@ def test_a_stray_format_in_a_workbooks_last_row_does_no_harm(tmp_path):
     book.active["Z1048576"].font = openpyxl.styles.Font(bold=True)
     book.save(tmp_path / "roster.xlsx")
     assert read_roster(tmp_path / "roster.xlsx").people == [Person("Ada", "1")]
+
+
+def test_an_export_keeps_its_scale_when_its_columns_are_reordered():
+    export = CanvasExport([["Week 2 (72)", "ID", "Student"], ["50.00", "", "Points Possible"]])
+    assert export.maximum("72") == 50
