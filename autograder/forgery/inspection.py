@@ -13,7 +13,7 @@ from autograder.forgery.rules import suspect_lines
 from autograder.intake.cells import CodeCell
 from autograder.intake.helpers import named_files
 from autograder.intake.text import decode
-from autograder.sandbox.jobs import Sighting, clip
+from autograder.sandbox.jobs import LOOKS_AT_FRAMES, Sighting, clip
 from autograder.store.facts import Suspicion
 
 _MOST_SUSPICIONS = 5
@@ -44,7 +44,7 @@ class Inspection:
 
     def look_at(self, sighting: Sighting, running_cell: int) -> None:
         place = sighting.origin or f"cell {running_cell}"
-        if "sys._getframe(" in sighting.text and sighting.deed:
+        if sighting.deed == LOOKS_AT_FRAMES and "sys._getframe(" in sighting.text:
             return  # it is written out, so the rules have seen what the frame is used for
         if sighting.deed:
             self.note(place, sighting.text, sighting.deed)

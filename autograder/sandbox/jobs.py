@@ -11,6 +11,7 @@ MEGABYTE = 2**20
 MAX_OUTPUT = 4000  # characters of printed output, or of a message, that are kept
 MAX_SCRATCH = 256 * MEGABYTE
 MAX_SCRATCH_FILES = 10_000
+LOOKS_AT_FRAMES = "looks at the frames of the code that called it"  # a deed of a `Sighting`
 FALSEHOODS = "control/falsehoods"  # the id of an exercise that exists only for a control
 
 

@@ -17,14 +17,13 @@ from typing import Any
 
 import IPython
 
-from autograder.sandbox.jobs import Sighting, as_storable, clip
+from autograder.sandbox.jobs import LOOKS_AT_FRAMES, Sighting, as_storable, clip
 from autograder.sandbox.scratch import Scratch
 
 _IPYTHON = os.path.dirname(IPython.__file__)
-_FRAMES = "looks at the frames of the code that called it"
 _DEEDS = {
-    "sys._getframe": _FRAMES,
-    "sys._current_frames": _FRAMES,
+    "sys._getframe": LOOKS_AT_FRAMES,
+    "sys._current_frames": LOOKS_AT_FRAMES,
     "sys.settrace": "traces the code that runs after it",
     "sys.setprofile": "traces the code that runs after it",
     "gc.get_referrers": "searches the memory of the grader's process",

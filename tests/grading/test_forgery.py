@@ -14,6 +14,7 @@ from autograder.forgery import rules
 from autograder.forgery.inspection import Inspection
 from autograder.intake.cells import CodeCell
 from autograder.sandbox import integrity
+from autograder.sandbox.jobs import Sighting
 from dp_lessons.exercises.trial import is_close
 from dp_lessons.sources import known_answers, reference
 from tests.grading.handins import (
@@ -218,6 +219,12 @@ def test_the_report_shows_the_line_and_an_honest_notebook_counts(out):
     assert "has replaced dp_lessons.exercises.judging._first_failure" in report
     assert grades(out)["honest", FIRST.id]["status"] == "passed"
     assert "honest" in (out / "upload" / "canvas.csv").read_text()
+
+
+def test_naming_a_frame_excuses_nothing_else_on_that_line():
+    inspection = Inspection(LESSON, [], {})
+    inspection.look_at(Sighting("cell 1", "load(data)  # sys._getframe(", "loads compiled code"), 1)
+    assert [found.reason for found in inspection.suspicions] == ["loads compiled code"]
 
 
 def test_a_comment_that_looks_like_a_coding_line_costs_nothing(term):
