@@ -62,31 +62,45 @@ def add(history: list[Work], work: Work) -> None:
         work.first_run = same[-1].first_run
         work.released = same[-1].released
         _keep_sure_marks(work, same[-1])
-    counted, kept = counted_work(history), why_not_counted(history, work)
+    place = _place_of_regraded(history, work)
+    if place is None:
+        history.append(work)
+        return
+    earlier = history[place]
+    history[place] = replace(
+        work,
+        handed_in=earlier.handed_in,
+        upload=earlier.upload,
+        forced=earlier.forced or work.forced,
+    )
+
+
+def _place_of_regraded(history: list[Work], work: Work) -> int | None:
+    """The place of the hand-in that `work` only grades again. None if it is a new hand-in."""
+    counted = counted_work(history)
+    kept = why_not_counted(history, work)
     for place, earlier in enumerate(history):
-        is_regrade = _is_same_handin(earlier, work) and (earlier is counted or kept)
-        is_old_copy = kept is Kept.OLDER and counted and _is_read_again(earlier, work, counted)
-        if is_regrade or is_old_copy:
-            history[place] = replace(
-                work,
-                handed_in=earlier.handed_in,
-                upload=earlier.upload,
-                forced=earlier.forced or work.forced,
-            )
-            return
-    history.append(work)
+        if _is_same_handin(earlier, work) and (earlier is counted or kept):
+            return place
+        if kept is Kept.OLDER and counted and _is_read_again(earlier, work, counted):
+            return place
+    return None
 
 
 def handin_times(history: list[Work], work: Work) -> list[str]:
     """The times at which this same work came. A borrowed time counts only if it has no other."""
-    copies = [each for each in history if each.has_content_of(work) and each.handed_in]
+    copies = _timed_copies(history, work)
     own = [each for each in copies if not _has_borrowed_time(history, each)]
     return [each.handed_in for each in own or copies]
 
 
 def is_time_in_doubt(history: list[Work], work: Work) -> bool:
-    copies = [each for each in history if each.has_content_of(work) and each.handed_in]
+    copies = _timed_copies(history, work)
     return bool(copies) and all(_has_borrowed_time(history, each) for each in copies)
+
+
+def _timed_copies(history: list[Work], work: Work) -> list[Work]:
+    return [each for each in history if each.has_content_of(work) and each.handed_in]
 
 
 def _has_borrowed_time(history: list[Work], work: Work) -> bool:
@@ -113,8 +127,12 @@ def _is_read_again(earlier: Work, work: Work, counted: Work) -> bool:
 
 def _is_same_handin(earlier: Work, work: Work) -> bool:
     has_same_content = earlier.has_content_of(work) if work.file else earlier.marks == work.marks
-    source, same_source = ((each.upload, each.handed_in, each.is_stray) for each in (earlier, work))
-    return not earlier.forgotten and has_same_content and source == same_source
+    has_same_source = (
+        earlier.upload == work.upload
+        and earlier.handed_in == work.handed_in
+        and earlier.is_stray == work.is_stray
+    )
+    return not earlier.forgotten and has_same_content and has_same_source
 
 
 def _keep_sure_marks(work: Work, earlier: Work) -> None:

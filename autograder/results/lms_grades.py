@@ -34,6 +34,11 @@ class Occasion:
 def next_grade(
     before: PublishedGrade | None, cell: GradeCell, occasion: Occasion
 ) -> tuple[PublishedGrade, GradeChange | None]:
+    """The grade's new record, and the change that importing the upload would make in the LMS.
+
+    There are three cases. With no grade of ours, nothing is uploaded. A grade of ours that has
+    changed is always uploaded. One that has not changed gives way to an edit made in the LMS.
+    """
     before = before or PublishedGrade(changed_at=occasion.now)
     after = replace(before, in_upload=False, is_withheld=cell.grade is None, is_stranded=False)
     shows_an_edit = is_edit(cell.in_file, before.known)
@@ -63,7 +68,7 @@ def next_grade(
     is_back = before.is_withheld or before.is_stranded
     is_still_waiting = before.in_upload and not occasion.is_new_run
     after.in_upload = occasion.was_in_batch or is_back or is_still_waiting or after.was_edited
-    if after.was_edited:
+    if after.was_edited:  # the edit has since been removed, so our grade goes in anew
         after.changed_at, after.was_edited = occasion.now, False
     return after, change
 
